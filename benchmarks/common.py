@@ -1,0 +1,103 @@
+"""What every benchmark needs: a clock, an error measure, processes and printing."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import signal
+import statistics
+import sys
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+T = TypeVar("T")
+
+# A GPU device does not survive fork.
+SPAWN = multiprocessing.get_context("spawn")
+
+
+def parser(doc: str | None) -> argparse.ArgumentParser:
+    options = argparse.ArgumentParser(description=doc)
+    options.add_argument("--small", action="store_true", help="tiny sizes, to check the benchmark itself")
+    options.add_argument("--json", type=Path, metavar="FILE", help="also write the results here")
+    return options
+
+
+def save(results: object, path: Path | None) -> None:
+    if path:
+        path.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def elapsed_ms(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return (time.perf_counter() - start) * 1e3
+
+
+def median_ms(call: Callable[[], object], calls: int = 30) -> float:
+    """The median time of `call`, after a warm-up long enough for an idle GPU to raise its clocks."""
+    call()
+    warm = 0.0
+    while warm < 150:
+        warm += elapsed_ms(call)
+    return statistics.median(elapsed_ms(call) for _ in range(calls))
+
+
+def relative_error(got: Any, want: Any) -> float:
+    """The L2 norm of the difference over that of `want`."""
+    got, want = np.asarray(got, np.float64), np.asarray(want, np.float64)
+    if got.shape != want.shape:
+        raise ValueError(f"the result has shape {got.shape}, not {want.shape}")
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
+
+
+def adapter_name() -> str:
+    import wgpu
+
+    return str(wgpu.gpu.request_adapter_sync(power_preference="high-performance").summary)
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    """Prints Markdown, with the first column to the left and the figures to the right."""
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    for first, *rest in (header, rule, *rows):
+        cells = [first.ljust(widths[0]), *(cell.rjust(width) for cell, width in zip(rest, widths[1:]))]
+        print("| " + " | ".join(cells) + " |")
+
+
+class Worker:
+    """Runs functions in a process of its own, which is replaced if it crashes or hangs."""
+
+    def __init__(self, timeout: float = 600) -> None:
+        self.timeout = timeout
+        self._start()
+
+    def _start(self) -> None:
+        self.pool = ProcessPoolExecutor(1, SPAWN)
+        self.pid = self.pool.submit(os.getpid)
+
+    def __call__(self, function: Callable[..., T], *args: object) -> T:
+        try:
+            return self.pool.submit(function, *args).result(self.timeout)
+        except Exception as error:
+            if isinstance(error, TimeoutError):
+                os.kill(self.pid.result(), signal.SIGTERM)
+            # After any failure, since a runtime that lost its device fails from then on.
+            self.pool.shutdown()
+            self._start()
+            raise
+
+
+def in_new_process(function: Callable[..., T], *args: object) -> T:
+    with ProcessPoolExecutor(1, SPAWN) as pool:
+        return pool.submit(function, *args).result()

@@ -1,0 +1,91 @@
+"""Exported models and reference outputs, made in parallel and kept in a cache folder."""
+
+import hashlib
+import os
+import shutil
+import traceback
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.common import SPAWN, note
+
+ROOT = Path(__file__).parent.parent
+CACHE = Path(os.environ.get("ETWGPU_BENCH_CACHE", ROOT / "build" / "benchmarks"))
+EXPORTER = ("backend", "partitioner", "serialization")
+
+
+@cache
+def digest(kind: str) -> str:
+    """Changes with the code that makes a file of this kind."""
+    sources = [Path(__file__), Path(__file__).with_name("models.py")]
+    if kind == "pte":
+        sources += [path for part in EXPORTER for path in sorted((ROOT / "etwgpu" / part).rglob("*.py"))]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+@dataclass(frozen=True)
+class File:
+    """A model as `pte`, `onnx` or `pt` (eager), or its input and reference output as `npz`."""
+
+    model: str
+    kind: str
+    precision: str = "f32"
+    small: bool = False
+
+    @property
+    def path(self) -> Path:
+        folder = f"{self.model}-{self.precision}-{self.kind}" + "-small" * self.small
+        return CACHE / folder / f"{digest(self.kind)}.{self.kind}"
+
+
+def write(file: File, path: Path) -> None:
+    import torch
+
+    from benchmarks import models
+
+    torch.set_num_threads(2)
+    # ONNX Runtime keeps every node on the GPU only with Hugging Face's plain attention.
+    model, x = models.build(file.model, file.small, "eager" if file.kind == "onnx" else "sdpa")
+    if file.kind == "npz":
+        np.savez(path, x=x.numpy(), y=model(x).numpy())
+    elif file.kind == "pt":
+        torch.save(model, path)
+    elif file.kind == "pte":
+        import etwgpu
+
+        etwgpu.export(model, (x,), precision=file.precision).save(str(path))
+    else:
+        model = models.Half(model).eval() if file.precision == "f16" else model
+        torch.onnx.export(model, (x,), path, input_names=["x"], external_data=False, verbose=False)
+
+
+def make(file: File, path: Path) -> None:
+    warnings.simplefilter("ignore")
+    shutil.rmtree(path.parent, ignore_errors=True)
+    path.parent.mkdir(parents=True)
+    partial = path.with_stem("partial")
+    try:
+        write(file, partial)
+        partial.replace(path)
+    except Exception:
+        note(f"could not make {path.parent.name}:\n{traceback.format_exc(limit=-4)[-1500:]}")
+
+
+def prepare(files: Iterable[File], jobs: int | None = None) -> None:
+    """Makes the missing files. One that fails stays missing, and fails only the runs that need it."""
+    missing = [file for file in dict.fromkeys(files) if not file.path.exists()]
+    if not missing:
+        return
+    note(f"making {len(missing)} files in {CACHE}")
+    missing.sort(key=lambda file: file.kind not in ("pte", "onnx"))  # the slow ones first
+    with ProcessPoolExecutor(min(len(missing), jobs or os.cpu_count() or 1), SPAWN) as pool:
+        for job in [pool.submit(make, file, file.path) for file in missing]:
+            with suppress(Exception):
+                job.result()
