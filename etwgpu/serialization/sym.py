@@ -29,7 +29,7 @@ _cached = lru_cache(maxsize=1 << 14)
 class Atom:
     """A factor of a polynomial: a leaf, or an operation that does not distribute.
 
-    The leaves are "symbol", a dynamic size, and "index", a variable in `range(args[0])`. An index
+    The leaves are "symbol", a dynamic size, and "index", a variable in `range(args[0])`. A leaf
     with a `source` takes its value from tensor data.
     """
 
@@ -177,11 +177,11 @@ def polynomial(parts: Terms) -> Size:
     return made
 
 
-def symbol(name: str, lo: int = 0, hi: int | None = None, hint: int | None = None) -> Size:
+def symbol(name: str, lo: int = 0, hi: int | None = None, hint: int | None = None, source: Any = None) -> Size:
     """A dynamic size in `lo..hi`. `hint` is a typical value, which steers kernel choice."""
     hi = INT64_MAX if hi is None else hi
     hint = builtins.min(builtins.max(16 if hint is None else hint, lo), hi)
-    return _atom("symbol", (), lo, hi, name, hint)
+    return _atom("symbol", (), lo, hi, name, hint, source)
 
 
 def index(name: str, extent: Size, source: Any = None) -> Size:
@@ -503,6 +503,11 @@ def substitute(x: Size, leaf: Callable[[Atom], Size], memo: dict[Atom, Size] | N
         return known[atom]
 
     return total(product(map(replaced, factors)) * scale for factors, scale in x.terms)
+
+
+def typical(x: Size) -> int:
+    """The value of `x` with every symbol at its hint."""
+    return x if isinstance(x, int) else evaluate(x, {})
 
 
 def evaluate(x: Size, values: Mapping[str, int]) -> int:

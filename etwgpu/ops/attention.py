@@ -1,0 +1,76 @@
+"""Scaled dot-product attention."""
+
+import math
+
+from etwgpu.errors import Unsupported
+from etwgpu.ops import expr, shapes
+from etwgpu.ops.dtypes import BOOL
+from etwgpu.ops.primitives import Attention, matmul, reduce
+from etwgpu.ops.registry import lowers
+from etwgpu.ops.tensor import Tensor, build, where
+from etwgpu.serialization.sym import Size
+
+# The fused kernel keeps whole heads in workgroup memory, of which a device may have only 16 KiB.
+MAX_HEAD = 256
+
+
+def attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    scale: float | None = None,
+    causal: Size | None = None,
+    blind: float = 0.0,
+) -> Tensor:
+    """See `Attention`. The mask is added, or is true where a key is visible."""
+    depth = shapes.same(q.shape[-1], k.shape[-1], "the head sizes of query and key")
+    keys = shapes.same(k.shape[-2], v.shape[-2], "the lengths of key and value")
+    batch = shapes.broadcast(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    q, k, v = (
+        x.expand(*batch, *tail).widen()
+        for x, tail in ((q, (q.shape[-2], depth)), (k, (keys, depth)), (v, (keys, v.shape[-1])))
+    )
+    if mask is not None:
+        mask = (where(mask, 0.0, -math.inf) if mask.dtype is BOOL else mask.widen()).expand(*q.shape[:-1], keys)
+    if scale is None and isinstance(depth, int):
+        scale = max(depth, 1) ** -0.5
+    heads_fit = all(isinstance(size, int) and 0 < size <= MAX_HEAD for size in (depth, v.shape[-1]))
+    if heads_fit and scale is not None and q.numel != 0 and keys != 0:
+        return Attention(q, k, v, mask, scale, causal, blind)
+
+    scores = matmul(q, k.transpose())
+    scores = scores * (build((), lambda: expr.of(depth, q.dtype).call("rsqrt")) if scale is None else scale)
+    scores = scores if mask is None else scores + mask
+    if causal is not None:
+        scores = where(build(scores.shape[-2:], lambda i, j: expr.of(j <= i + causal, BOOL)), scores, -math.inf)
+    peak = reduce("max", scores, [-1])
+    weights = (scores - peak).call("exp")
+    return matmul(where(peak.eq(-math.inf), blind, weights / reduce("add", weights, [-1])), v)
+
+
+def share_heads(x: Tensor, heads: Size) -> Tensor:
+    """Repeats each key or value head for its group of query heads."""
+    own = x.shape[-3]
+    shapes.same(heads // own * own, heads, "the query heads and a whole number of key heads")
+    return x.reindex(-3, heads, lambda head: head // (heads // own))
+
+
+@lowers("aten.scaled_dot_product_attention.default", whole=True)
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """Limit: no dropout."""
+    if dropout_p:
+        raise Unsupported(f"dropout_p={dropout_p}; export the model in eval mode")
+    if enable_gqa:
+        key, value = share_heads(key, query.shape[-3]), share_heads(value, query.shape[-3])
+    return attend(query, key, value, attn_mask, scale, 0 if is_causal else None).to(query.dtype)

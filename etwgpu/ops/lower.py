@@ -1,0 +1,99 @@
+"""Runs a graph's nodes through the registry."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from etwgpu.errors import FormatError, Unsupported
+from etwgpu.ops import registry, shapes
+from etwgpu.ops.dtypes import F32, kind
+from etwgpu.ops.tensor import Constant, Input, State, Tensor, full
+from etwgpu.serialization import graph as stored
+from etwgpu.serialization.dtype import DType
+from etwgpu.serialization.graph import Graph, Ref, TensorType
+from etwgpu.serialization.sym import Size
+
+
+@dataclass
+class Lowered:
+    inputs: list[Tensor | Size] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    updates: dict[State, Tensor] = field(default_factory=dict)
+    requirements: list[shapes.Requirement] = field(default_factory=list)
+    # The position of the node that made each tensor.
+    origins: dict[Tensor, int] = field(default_factory=dict)
+
+
+def refusal(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
+    """Why `op` cannot run on the GPU with arguments of these types, or None if it can."""
+
+    def placeholder(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [placeholder(entry) for entry in value]
+        return Input(value.shape, value.dtype) if isinstance(value, TensorType) else value
+
+    try:
+        with shapes.requirements():
+            registry.call(op, placeholder(args), {name: placeholder(v) for name, v in kwargs.items()})
+    except Unsupported as reason:
+        return str(reason)
+    return None
+
+
+def lower(graph: Graph, data: Callable[[str], memoryview]) -> Lowered:
+    """The primitives of `graph`. Of `data`, only constants with one element are read."""
+    result = Lowered()
+    values: dict[int, Any] = {c.id: _constant(c, data) for c in graph.constants}
+    values |= {s.id: State(s.type.shape, s.type.dtype, s.name, s.key) for s in graph.states}
+    for argument in graph.inputs:
+        type_ = argument.type
+        values[argument.id] = Input(type_.shape, type_.dtype) if isinstance(type_, TensorType) else type_
+        result.inputs.append(values[argument.id])
+
+    def resolve(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [resolve(entry) for entry in value]
+        if isinstance(value, Ref) and value.id not in values:
+            raise FormatError(f"the graph uses value {value.id} before anything defines it")
+        return values[value.id] if isinstance(value, Ref) else value
+
+    for position, node in enumerate(graph.nodes):
+        place = f"{node.op} in {node.module}" if node.module else node.op
+        args, kwargs = resolve(node.args), {name: resolve(value) for name, value in node.kwargs.items()}
+        try:
+            with shapes.requirements() as required:
+                made = registry.call(node.op, args, kwargs)
+        except Unsupported as reason:
+            raise Unsupported(f"{place}: {reason}") from reason
+        prefix = place.replace("{", "(").replace("}", ")")
+        result.requirements += [replace(r, message=f"{prefix}: {r.message}") for r in required]
+        values |= {id_: value for id_, value in zip(node.results, made, strict=False) if id_ is not None}
+        fresh = [value for value in made if isinstance(value, Tensor)]
+        while fresh:
+            if (tensor := fresh.pop()) not in result.origins:
+                result.origins[tensor] = position
+                fresh += tensor.operands
+
+    result.outputs = resolve(graph.outputs)
+    for state in graph.states:
+        before, update = values[state.id], resolve(state.update)
+        if update is not None and update is not before:
+            if not isinstance(update, Tensor):
+                raise FormatError(f"the update of {state.name} is no tensor")
+            with shapes.requirements() as required:
+                result.updates[before] = update.to(before.dtype).expand(*before.shape)
+            result.requirements += required
+    return result
+
+
+def _constant(constant: stored.Constant, data: Callable[[str], memoryview]) -> Tensor:
+    """A single number becomes a literal: it needs no binding, and it can fold."""
+    shape, dtype = constant.type.shape, constant.type.dtype
+    if any(size != 1 for size in shape) or kind(dtype) > 2 or len(data(constant.key)) < dtype.itemsize:
+        return Constant(shape, dtype, constant.key)
+    number = np.frombuffer(data(constant.key), dtype.numpy, 1)
+    if dtype is DType.bfloat16:
+        number = (number.astype(np.uint32) << 16).view(np.float32)
+    return full(shape, number.item(), F32 if dtype is DType.float64 and not shape else dtype)

@@ -1,0 +1,99 @@
+"""The one table of ops: a name maps to the function that says what the op means."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from etwgpu.errors import Unsupported
+from etwgpu.ops import expr
+from etwgpu.ops.dtypes import floating, widened
+from etwgpu.ops.expr import Expr
+from etwgpu.ops.tensor import Tensor, pointwise, promoted
+from etwgpu.serialization.dtype import DType
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+LOWERINGS: dict[str, Callable[..., Any]] = {}
+# Ops that export should not decompose, because their lowering is faster or more exact.
+KEEP_WHOLE: set[str] = set()
+
+_PLACEMENT = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "dim_order")
+_REFUSED = {DType.float64: "WebGPU has no float64", DType.complex128: "WebGPU has no float64"}
+
+
+def lowers(*names: str, whole: bool = False) -> Callable[[F], F]:
+    """Registers a lowering, which takes ATen's arguments and returns tensors or sizes.
+
+    The first line of its docstring, if it starts with "Limit:", appears in the op table.
+    """
+
+    def register(lowering: F) -> F:
+        for name in names:
+            if name in LOWERINGS:
+                raise ValueError(f"{name} has two lowerings")
+            LOWERINGS[name] = lowering
+        KEEP_WHOLE.update(names if whole else ())
+        return lowering
+
+    return register
+
+
+def elementwise(
+    *names: str, floats: bool = False, result: DType | None = None, whole: bool = False
+) -> Callable[[F], F]:
+    """Registers a formula over one element of each operand.
+
+    The parameters annotated as `Expr` are the operands. They arrive broadcast, promoted as in eager
+    (integers to float32 if `floats`), and widened; the formula's value is rounded back once, or
+    converted to `result`.
+    """
+
+    def register(formula: F) -> F:
+        signature = inspect.signature(formula)
+        operands = [name for name, p in signature.parameters.items() if "Expr" in str(p.annotation)]
+
+        def lowering(*args: Any, **kwargs: Any) -> Tensor:
+            given = signature.bind(*args, **kwargs).arguments
+            present = {name: given[name] for name in operands if given.get(name) is not None}
+            dtype = promoted(*present.values())
+            dtype = floating(dtype) if floats else dtype
+
+            def element(*values: Any) -> Expr:
+                # Like eager, a half-precision op keeps a plain number at full precision.
+                typed = (x.to(dtype) if isinstance(x, Expr) else x for x in values)
+                wide = (expr.of(x, widened(dtype)) for x in typed)
+                return expr.of(formula(**{**given, **dict(zip(present, wide, strict=True))}), result or dtype)
+
+            return pointwise(element, *present.values())
+
+        lowering.__doc__, lowering.__module__ = formula.__doc__, formula.__module__
+        lowers(*names, whole=whole)(lowering)
+        return formula
+
+    return register
+
+
+def flat(values: Any) -> list[Any]:
+    """The leaves of nested lists and tuples."""
+    return [leaf for value in values for leaf in flat(value)] if isinstance(values, list | tuple) else [values]
+
+
+def call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """The results of `op`, lists flattened. Whatever is wrong with the arguments is `Unsupported`."""
+    if op not in LOWERINGS:
+        raise Unsupported("there is no GPU lowering of this op")
+    kwargs = {name: value for name, value in kwargs.items() if name not in _PLACEMENT}
+    _refuse_types([args, list(kwargs.values())])
+    try:
+        results = flat(LOWERINGS[op](*args, **kwargs))
+    except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+        raise Unsupported(f"these arguments do not fit the op ({type(error).__name__}: {error})") from error
+    _refuse_types(results)
+    return results
+
+
+def _refuse_types(values: Any) -> None:
+    for value in flat(values):
+        dtype = value.dtype if isinstance(value, Tensor) else value
+        if isinstance(dtype, DType) and dtype in _REFUSED:
+            raise Unsupported(_REFUSED[dtype])

@@ -1,0 +1,131 @@
+"""Ops that only move elements. They are index arithmetic inside their consumer."""
+
+from collections.abc import Sequence
+
+from etwgpu.ops import expr, shapes
+from etwgpu.ops.expr import Expr, Number
+from etwgpu.ops.registry import lowers
+from etwgpu.ops.tensor import Tensor, build, promoted
+from etwgpu.serialization import sym
+from etwgpu.serialization.sym import Size
+
+# A concatenation of more parts is a tree, whose inner nodes can be stored when bindings run out.
+MAX_PARTS = 4
+
+
+@lowers(
+    "aten.alias_copy.default",
+    "aten.alias.default",
+    "aten.clone.default",
+    "aten.detach_copy.default",
+    "aten.lift_fresh_copy.default",
+    "dim_order_ops._clone_dim_order.default",
+)
+def clone(x: Tensor, memory_format: None = None) -> Tensor:
+    return x
+
+
+@lowers("aten.view_copy.default", "aten.view.default", "aten._unsafe_view.default")
+def view(x: Tensor, size: list[Size]) -> Tensor:
+    return x.reshape(*size)
+
+
+@lowers("aten.permute_copy.default", "aten.permute.default")
+def permute(x: Tensor, dims: list[int]) -> Tensor:
+    return x.permute(*dims)
+
+
+@lowers("aten.transpose_copy.int", "aten.t_copy.default")
+def transpose(x: Tensor, dim0: int = 0, dim1: int = -1) -> Tensor:
+    return x.transpose(dim0, dim1)
+
+
+@lowers("aten.unsqueeze_copy.default")
+def unsqueeze(x: Tensor, dim: int) -> Tensor:
+    return x.unsqueeze(dim)
+
+
+@lowers("aten.squeeze_copy.dims", "aten.squeeze_copy.dim", "aten.squeeze_copy.default")
+def squeeze(x: Tensor, dim: int | list[int] | None = None) -> Tensor:
+    dims = range(x.rank) if dim is None else [dim] if isinstance(dim, int) else dim
+    return x.without(*(d for d in dims if x.rank and x.shape[x.axis(d)] == 1))
+
+
+@lowers("aten.expand_copy.default")
+def expand(x: Tensor, size: list[Size], implicit: bool = False) -> Tensor:
+    return x.expand(*(x.shape[dim] if n == -1 else n for dim, n in enumerate(size, -len(size))))
+
+
+def position(at: Size, size: Size) -> Size:
+    """Where a slice bound lands: counted from the end if negative, then clipped."""
+    return sym.clamp(sym.where(at < 0, at + size, at), 0, size)
+
+
+def span(size: Size, start: Size | None, end: Size | None, step: Size) -> tuple[Size, Size]:
+    """The first index and the length of a slice."""
+    shapes.require(step > 0, "a slice's step must be positive, but is {}", step)
+    first = 0 if start is None else position(start, size)
+    stop = size if end is None else position(end, size)
+    return first, sym.ceil_div(sym.max(stop - first, 0), step)
+
+
+@lowers("aten.slice_copy.Tensor")
+def slice_copy(
+    x: Tensor, dim: int = 0, start: Size | None = None, end: Size | None = None, step: Size = 1
+) -> Tensor:
+    first, length = span(x.shape[x.axis(dim)], start, end, step)
+    return x.reindex(dim, length, lambda i: first + i * step)
+
+
+@lowers("aten.select_copy.int")
+def select(x: Tensor, dim: int, index: Size) -> Tensor:
+    size = x.shape[x.axis(dim)]
+    shapes.require((index >= -size) * (index < size), "index {} is out of range for size {}", index, size)
+    return x.narrow(dim, sym.where(index < 0, index + size, index), 1).without(dim)
+
+
+@lowers("aten.split_with_sizes_copy.default")
+def split_with_sizes(x: Tensor, split_sizes: list[Size], dim: int = 0) -> list[Tensor]:
+    shapes.same(sym.total(split_sizes), x.shape[x.axis(dim)], "the parts of a split and the whole")
+    return [x.narrow(dim, sym.total(split_sizes[:n]), size) for n, size in enumerate(split_sizes)]
+
+
+@lowers("aten.cat.default")
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    dtype = promoted(*tensors)
+    # Eager skips a tensor of shape [0], whatever the rank of the others.
+    parts = [x.to(dtype) for x in tensors if x.shape != (0,)] or [tensors[0].to(dtype)]
+    dim = parts[0].axis(dim) if parts[0].shape != (0,) else 0
+    if len(parts) > MAX_PARTS:
+        step = -(-len(parts) // MAX_PARTS)
+        return cat([cat(parts[n : n + step], dim) for n in range(0, len(parts), step)], dim)
+    shape = list(parts[0].shape)
+    for part in parts[1:]:
+        pairs = enumerate(zip(shape, part.shape, strict=True))
+        shape = [a + b if d == dim else shapes.same(a, b, "the other sizes of a cat") for d, (a, b) in pairs]
+    parts = [part for part in parts if part.shape[dim] != 0] or parts[:1]
+
+    def element(*index: Size) -> Expr:
+        start, value = shape[dim], None
+        for part in reversed(parts):
+            end, start = start, start - part.shape[dim]
+            own = part.at(*index[:dim], index[dim] - start, *index[dim + 1 :])
+            value = own if value is None else expr.branch(index[dim] < end, own, value)
+        assert value is not None
+        return value
+
+    return build(shape, element)
+
+
+def padded_at(x: Tensor, index: Sequence[Size], fill: Number = 0, valid: Size = 1) -> Expr:
+    """Element `index` of `x`, or `fill` where that lies outside or `valid` does not hold."""
+    inside = sym.product((i >= 0) * (i < size) for i, size in zip(index, x.shape, strict=True))
+    return expr.branch(inside * valid, x.at(*index), expr.of(fill, x.dtype))
+
+
+@lowers("aten.constant_pad_nd.default")
+def constant_pad(x: Tensor, pad: list[Size], value: Number = 0) -> Tensor:
+    pad = [*pad, *[0] * (2 * x.rank - len(pad))]
+    before, behind = pad[-2::-2], pad[::-2]
+    shape = [a + size + b for a, size, b in zip(before, x.shape, behind, strict=True)]
+    return build(shape, lambda *index: padded_at(x, [i - a for i, a in zip(index, before, strict=True)], value))
