@@ -18,6 +18,9 @@ from benchmarks.common import SPAWN, note
 
 ROOT = Path(__file__).parent.parent
 CACHE = Path(os.environ.get("ETWGPU_BENCH_CACHE", ROOT / "build" / "benchmarks"))
+TRANSFORMERS = ("vit", "minilm", "bert", "whisper")
+# Beside a transformer's ONNX file: the same, rewritten with ONNX Runtime's own attention operators.
+FUSED = "fused.onnx"
 EXPORTER = ("backend", "partitioner", "serialization")
 
 
@@ -63,7 +66,14 @@ def write(file: File, path: Path) -> None:
         etwgpu.export(model, (x,), precision=file.precision).save(str(path))
     else:
         model = models.Half(model).eval() if file.precision == "f16" else model
-        torch.onnx.export(model, (x,), path, input_names=["x"], external_data=False, verbose=False)
+        program = torch.onnx.export(model, (x,), input_names=["x"], verbose=False)
+        program.save(path, external_data=False)
+        if file.model in TRANSFORMERS:
+            from onnxscript.rewriter.ort_fusions import optimize_for_ort
+
+            with suppress(Exception):  # a missing file fails the one runner that needs it
+                optimize_for_ort(program.model)
+                program.save(path.with_name(FUSED), external_data=False)
 
 
 def make(file: File, path: Path) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.common import median_ms, relative_error
+from benchmarks.files import FUSED
 
 Array = np.ndarray[Any, Any]
 Call = Callable[[Array], Array]
@@ -48,7 +49,7 @@ def ort_session(path: Path, capture: bool = False) -> Any:
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     settings = {"enableInt64": "1", "validationMode": "disabled", "enableGraphCapture": str(int(capture))}
     options.add_provider_for_devices([device], settings)
-    return ort.InferenceSession(path, options)
+    return ort.InferenceSession(path, options, enable_fallback=False)
 
 
 @contextmanager
@@ -100,6 +101,7 @@ RUNNERS: dict[str, tuple[str, Callable[[Path, str, Array, Array], AbstractContex
     "etwgpu": ("pte", etwgpu_runner),
     "ort": ("onnx", ort_runner),
     "ort-capture": ("onnx", partial(ort_runner, capture=True)),
+    "ort-fused": ("onnx", lambda path, *rest: ort_runner(path.with_name(FUSED), *rest, capture=True)),
     "torch": ("pt", torch_runner),
 }
 

@@ -9,7 +9,7 @@ from itertools import product
 from typing import Any
 
 from benchmarks import common
-from benchmarks.files import File, prepare
+from benchmarks.files import TRANSFORMERS, File, prepare
 from benchmarks.runners import RUNNERS, TOLERANCE, measure
 
 MODELS = {
@@ -21,8 +21,14 @@ MODELS = {
     "bert": "BERT-base 8x512",
     "whisper": "Whisper-tiny encoder",
 }
-TITLES = {"etwgpu": "etwgpu", "ort": "ORT WebGPU", "ort-capture": "ORT captured", "torch": "PyTorch CUDA"}
-PEERS = {"vs ORT": ("ort", "ort-capture"), "vs PyTorch": ("torch",)}
+TITLES = {
+    "etwgpu": "etwgpu",
+    "ort": "ORT WebGPU",
+    "ort-capture": "ORT captured",
+    "ort-fused": "ORT fused, captured",
+    "torch": "PyTorch CUDA",
+}
+PEERS = {"vs ORT": ("ort", "ort-capture", "ort-fused"), "vs PyTorch": ("torch",)}
 
 # By runner: "ms" and "error", or "failed" with the reason.
 Row = dict[str, dict[str, Any]]
@@ -34,9 +40,10 @@ def best_ms(row: Row, *runners: str) -> float:
 
 
 def cell(result: dict[str, Any], precision: str) -> str:
-    if "failed" in result:
-        return "failed"
-    return f"{result['ms']:.2f}" + ("" if result["error"] <= TOLERANCE[precision] else " (wrong)")
+    if "ms" not in result:
+        return "failed" if result else "-"
+    warning = "" if result["error"] <= TOLERANCE[precision] else f" (error {result['error']:.0e})"
+    return f"{result['ms']:.2f}{warning}"
 
 
 def show(precision: str, rows: dict[str, Row], runners: list[str]) -> None:
@@ -51,7 +58,7 @@ def show(precision: str, rows: dict[str, Row], runners: list[str]) -> None:
     lines = [
         [
             MODELS[model],
-            *(cell(row[name], precision) for name in runners),
+            *(cell(row.get(name, {}), precision) for name in runners),
             *(figure(column[index], "{:.2f}x") for column in ratios.values()),
             figure(row.get("etwgpu", {}).get("error", math.nan), "{:.0e}"),
         ]
@@ -86,7 +93,11 @@ def main() -> None:
         return program, File(model, "npz", small=args.small)
 
     start = time.perf_counter()
-    runs = list(product(args.precisions, args.models, args.runners))
+    runs = [
+        (precision, model, runner)
+        for precision, model, runner in product(args.precisions, args.models, args.runners)
+        if runner != "ort-fused" or model in TRANSFORMERS
+    ]
     workers = {} if args.prepare else {runner: common.Worker(args.timeout) for runner in args.runners}
     if "torch" in workers:
         modules = ("timm", "transformers.models.whisper.modeling_whisper")
