@@ -1,0 +1,108 @@
+"""Keeps plans on disk, so that a model is planned once."""
+
+import contextlib
+import hashlib
+import json
+import os
+import sys
+import tempfile
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import etwgpu.planner
+from etwgpu.planner.plan import Options, Plan
+from etwgpu.runtime.plan_data import from_json, to_json
+from etwgpu.serialization.graph import Graph
+from etwgpu.serialization.sym import Sym
+from etwgpu.serialization.table import SizeTable
+from etwgpu.shaders.target import Target
+
+Data = Callable[[str], memoryview]
+
+# A plan that was made faster than this is not worth a file.
+WORTH_SECONDS = 0.02
+MAX_ENTRIES = 256
+# Size expressions are interned in one table, which two planners must not write at once.
+_planning = threading.RLock()
+
+
+def cache_dir() -> Path | None:
+    """Where etwgpu keeps what it can make again: `ETWGPU_CACHE`, which is "off" for nowhere."""
+    if chosen := os.environ.get("ETWGPU_CACHE"):
+        return None if chosen in ("off", "0") else Path(chosen)
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(
+        base or os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache"), "etwgpu"
+    )
+
+
+def cached_plan(graph: Graph, data: Data, target: Target, options: Options) -> Plan:
+    with _planning:
+        if (folder := cache_dir()) is None:
+            return make_plan(graph, data, target, options)
+        path = folder / "plans" / _key(graph, target, options)
+        # The checksum of zlib catches damage.
+        with contextlib.suppress(OSError, zlib.error, ValueError, LookupError, TypeError):
+            entry = json.loads(zlib.decompress(path.read_bytes()))
+            if entry["constants"] == _digests(entry["constants"], data):
+                return from_json(entry["plan"])
+        read: set[str] = set()
+
+        def watched(key: str) -> memoryview:
+            read.add(key)
+            return data(key)
+
+        began = time.perf_counter()
+        plan = make_plan(graph, watched, target, options)
+        if time.perf_counter() - began >= WORTH_SECONDS:
+            entry = {"constants": _digests(read, data), "plan": to_json(plan)}
+            with contextlib.suppress(OSError):
+                _save(path, zlib.compress(json.dumps(entry).encode(), 1))
+        return plan
+
+
+def make_plan(graph: Graph, data: Data, target: Target, options: Options) -> Plan:
+    return etwgpu.planner.plan(graph, data, target, options)
+
+
+def _digests(keys: Iterable[str], data: Data) -> dict[str, str]:
+    return {key: hashlib.sha256(data(key)).hexdigest() for key in keys}
+
+
+def _key(graph: Graph, target: Target, options: Options) -> str:
+    table = SizeTable()
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Sym):
+            return {"row": table.add(value)}
+        return vars(value) if hasattr(value, "__dataclass_fields__") else {"repr": repr(value)}
+
+    text = json.dumps([graph, target, options], default=plain) + repr(table.rows) + _source_digest()
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@cache
+def _source_digest() -> str:
+    """Changes with the code that plans."""
+    digest, package = hashlib.sha256(), Path(__file__).parents[1]
+    files = [
+        f for name in ("serialization", "ops", "shaders", "planner") for f in (package / name).rglob("*")
+    ]
+    for file in sorted([*files, package / "runtime" / "plan_data.py"]):
+        if file.suffix in (".py", ".wgsl"):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()
+
+
+def _save(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+        file.write(content)
+    os.replace(file.name, path)
+    for old in sorted(path.parent.iterdir(), key=lambda entry: -entry.stat().st_mtime)[MAX_ENTRIES:]:
+        old.unlink()
