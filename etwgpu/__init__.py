@@ -1,0 +1,55 @@
+"""Run ExecuTorch programs on any GPU through WebGPU."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from etwgpu.errors import DeviceError, Error, ExportError, FormatError, InputError, Unsupported
+
+if TYPE_CHECKING:
+    from etwgpu import testing
+    from etwgpu.exporter import export
+    from etwgpu.partitioner.partitioner import WgpuPartitioner
+    from etwgpu.runtime.program import Program, load
+    from etwgpu.runtime.tensor import DeviceTensor
+
+__all__ = [
+    "DeviceError",
+    "DeviceTensor",
+    "Error",
+    "ExportError",
+    "FormatError",
+    "InputError",
+    "Program",
+    "Unsupported",
+    "WgpuPartitioner",
+    "export",
+    "load",
+    "testing",
+]
+
+# Imported on first use, so that running a model never imports torch, nor exporting one wgpu.
+_HOMES = {
+    "DeviceTensor": "runtime.tensor",
+    "Program": "runtime.program",
+    "WgpuPartitioner": "partitioner.partitioner",
+    "export": "exporter",
+    "load": "runtime.program",
+    "runtime": "runtime",
+    "testing": "testing",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'etwgpu' has no attribute {name!r}")
+    try:
+        module = importlib.import_module(f"etwgpu.{_HOMES[name]}")
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("torch", "executorch", "sympy"):
+            raise
+        raise ExportError(
+            f"etwgpu.{name} needs torch and executorch, but {error.name} is not installed. "
+            f"Install them with: pip install 'etwgpu[export]'"
+        ) from error
+    globals()[name] = module if name == _HOMES[name] else getattr(module, name)
+    return globals()[name]

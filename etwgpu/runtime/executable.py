@@ -171,16 +171,19 @@ def bind(specs: Sequence[Input], inputs: Sequence[Argument]) -> dict[str, int]:
     sizes = [size for spec, value in zip(specs, inputs, strict=True) for size in _sizes(spec, value)]
     symbols: dict[str, int] = {}
     origins: dict[str, str] = {}
-    for what, size, got in sizes:
-        atom = sym.as_atom(size)
+    # A derived size, like 2 * n + 1, gives its symbol a value only where no size is the symbol itself.
+    for what, size, got in sorted(sizes, key=lambda entry: sym.as_atom(entry[1]) is None):
+        offset, scale = dict(sym.terms(size)).get((), 0), next(iter(sym.terms(size)))[1]
+        atom = sym.as_atom(sym.floordiv(size - offset, scale))
         if atom and atom.op == "symbol" and atom.name not in symbols:
-            if not atom.lo <= got <= atom.hi:
-                fits = f"{atom.lo} or more" if atom.hi == sym.INT64_MAX else f"{atom.lo} to {atom.hi}"
+            if not sym.low(size) <= got <= sym.high(size) or (got - offset) % scale:
+                fits = f"{sym.low(size)} " + ("or more" if atom.hi > 1 << 60 else f"to {sym.high(size)}")
+                fits += f" in steps of {scale}" * (scale != 1)
                 raise InputError(
                     f"{what} is {got}, but this file takes {fits}. "
                     "Pass a size in that range, or export again with a wider Dim."
                 )
-            symbols[atom.name], origins[atom.name] = got, f"{what} is {got}"
+            symbols[atom.name], origins[atom.name] = (got - offset) // scale, f"{what} is {got}"
     for what, size, got in sizes:
         if isinstance(size, int):
             if got != size:

@@ -1,0 +1,170 @@
+"""From a model to a .pte in one call."""
+
+import inspect
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from executorch import exir
+from executorch.exir.lowered_backend_module import get_lowered_backend_modules
+from executorch.exir.passes import ToOutVarPass
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from etwgpu.errors import Error, ExportError
+from etwgpu.partitioner.partitioner import WgpuPartitioner
+from etwgpu.serialization import blob
+from etwgpu.serialization.files import replacing
+from etwgpu.serialization.graph import Graph
+from etwgpu.serialization.model import SIGNATURE_KEY
+
+
+def export(
+    model: Any,
+    example: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    dynamic_shapes: Any = None,
+    precision: str = "f32",
+    quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    strict: bool = False,
+    constant_methods: Mapping[str, Any] | None = None,
+    generate_etrecord: bool = False,
+    **partitioning: Any,
+) -> exir.ExecutorchProgramManager:
+    """Export `model` for the GPU. The result has `.buffer` and `.save(path)`.
+
+    Args:
+        model: A module, a function, a module's bound method or an `ExportedProgram`. A dict of these
+            by name gives a file with several methods; `example`, `kwargs` and `dynamic_shapes` are
+            then dicts by name too.
+        example: The positional arguments of a typical call, as a tuple or a single tensor.
+        kwargs: Its keyword arguments.
+        dynamic_shapes: As for `torch.export.export`, and so is `strict`.
+        precision: "f32" or "f16".
+        quantize: None, "int8" (which needs `calibration`), "int8-weights", "int4" or "8da4w".
+        calibration: Typical inputs, each like `example`.
+        constant_methods: Values by name, each returned by a method without arguments.
+        generate_etrecord: Keep an ETRecord, for `.get_etrecord()`.
+        **partitioning: `allow`, `block`, `narrow_f64` and `data_file`, as for `WgpuPartitioner`.
+    """
+    partitioner = WgpuPartitioner(precision=precision, **partitioning)
+    if quantize is not None:
+        raise ExportError(f"quantize is {quantize!r}, which is not available yet.")
+    if not isinstance(model, Mapping):
+        model, example, kwargs, dynamic_shapes = (
+            {"forward": x} for x in (model, example, kwargs, dynamic_shapes)
+        )
+    tables = [given or {} for given in (example, kwargs, dynamic_shapes)]
+    if not all(isinstance(table, Mapping) and set(table) <= set(model) for table in tables):
+        raise ExportError(f"example, kwargs and dynamic_shapes must be dicts with keys among {list(model)}.")
+    programs = {
+        name: _trace(method, *(table.get(name) for table in tables), strict=strict)  # type: ignore[call-arg]
+        for name, method in model.items()
+    }
+    try:
+        with warnings.catch_warnings():
+            # Our files do keep the initial values of buffers.
+            warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
+            return _lower(programs, partitioner, dict(constant_methods or {}), generate_etrecord)
+    except Error:
+        raise
+    except Exception as error:
+        raise ExportError(f"ExecuTorch cannot lower this model: {error}") from error
+
+
+class _Caller(torch.nn.Module):
+    """A module that runs a function. For a bound method, weights and buffers keep their names."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        owner = getattr(function, "__self__", None)
+        if isinstance(owner, torch.nn.Module):
+            for name in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+                vars(self)[name] = vars(owner)[name]
+
+
+def _module(function: Callable[..., Any]) -> torch.nn.Module:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    try:
+        parameters = list(inspect.signature(function).parameters.values())
+    except ValueError:  # torch's own functions have no signature
+        parameters = [inspect.Parameter("input", inspect.Parameter.VAR_POSITIONAL)]
+    this = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+    forward.__signature__ = inspect.Signature([this, *parameters])  # type: ignore[attr-defined]
+    module: torch.nn.Module = type("Function", (_Caller,), {"forward": forward})(function)
+    return module
+
+
+def _trace(model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, *, strict: bool) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        return model
+    if not callable(model):
+        raise ExportError(f"model is a {type(model).__name__}; pass a module, function or ExportedProgram.")
+    args = () if example is None else tuple(example) if isinstance(example, list | tuple) else (example,)
+    # Tracing takes two arguments that are one tensor for one argument.
+    seen: set[int] = set()
+
+    def distinct(tensor: torch.Tensor) -> torch.Tensor:
+        repeated = id(tensor) in seen
+        seen.add(id(tensor))
+        return tensor.detach().clone() if repeated else tensor
+
+    args, kwargs = pytree.tree_map_only(torch.Tensor, distinct, (args, dict(kwargs or {})))
+    module = model if isinstance(model, torch.nn.Module) else _module(model)
+    try:
+        with torch.no_grad():
+            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
+    except Exception as error:
+        raise ExportError(f"torch.export cannot trace this model: {error}") from error
+
+
+def _lower(
+    programs: dict[str, ExportedProgram],
+    partitioner: WgpuPartitioner,
+    constants: dict[str, Any],
+    etrecord: bool,
+) -> exir.ExecutorchProgramManager:
+    edge = exir.to_edge_transform_and_lower(
+        programs,
+        partitioner=[partitioner],
+        constant_methods=constants or None,
+        # The verifier holds a graph to what ExecuTorch's CPU kernels can run, which is not our limit.
+        compile_config=exir.EdgeCompileConfig(_check_ir_validity=False),
+        generate_etrecord=etrecord,
+    )
+    for name in programs:
+        call = edge.exported_program(name).module_call_graph[0].signature
+        for side in ("in_spec", "out_spec"):
+            try:
+                pytree.treespec_dumps(getattr(call, side))
+            except (NotImplementedError, TypeError):
+                # ExecuTorch cannot write down torch.return_types, for one; our Signature has it.
+                setattr(call, side, None)
+    for name, signature in zip(programs, partitioner.signatures, strict=True):
+        if not get_lowered_backend_modules(edge.exported_program(name).graph_module):
+            edge._named_data_store.add_named_data(
+                SIGNATURE_KEY.format(name), blob.write(blob.Blob(Graph(), signature))
+            )
+    config = exir.ExecutorchBackendConfig(
+        emit_mutable_buffer_names=True, to_out_var_pass=ToOutVarPass(ignore_to_out_var_failure=True)
+    )
+    manager = edge.to_executorch(config)
+    manager.__class__ = _Manager
+    return manager
+
+
+class _Manager(exir.ExecutorchProgramManager):  # type: ignore[misc]
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the .pte, and any .ptd beside it. A reader sees each file whole or not at all."""
+        for name, contents in self._tensor_data.items():
+            with replacing(Path(path).with_name(name.removesuffix(".ptd") + ".ptd")) as file:
+                contents.write_to_file(file)
+        with replacing(path) as file:
+            self.write_to_file(file)

@@ -1,0 +1,213 @@
+"""Which nodes go to the GPU, and why the others do not."""
+
+import collections
+import functools
+import logging
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.graph_module import get_control_flow_submodules
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.fx import Graph, GraphModule, Node
+
+from etwgpu import ops
+from etwgpu.backend.preprocess import SIGNATURE, Settings, WgpuBackend
+from etwgpu.backend.signature import signature
+from etwgpu.backend.values import Translator, op_name, origin, remember_ranges
+from etwgpu.errors import ExportError, Unsupported
+from etwgpu.partitioner import stages
+from etwgpu.serialization import checks
+from etwgpu.serialization.signature import Omission, Signature
+
+_log = logging.getLogger("etwgpu")
+_TAG = "delegation_tag"
+_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_NOT_OPS = ("getitem", "executorch_call_delegate", "cond", "map_impl", "scan", "while_loop")
+_BLOCKED = "it is on the block list"
+_NOT_ALLOWED = "it is not on the allow list"
+
+
+class WgpuPartitioner(Partitioner):  # type: ignore[misc]
+    """Delegates to the GPU every node that the op registry accepts.
+
+    Args:
+        precision: "f32", or "f16" to store and compute float32 tensors as float16 where that is safe.
+        allow: If given, only these ops are delegated: op objects, or names such as "aten.add.Tensor"
+            or, for all its overloads, "aten.add". Size arithmetic is always allowed.
+        block: Ops that must run on the CPU, given like `allow`.
+        narrow_f64: Compute float64 in float32 on the GPU, instead of exactly on the CPU.
+        data_file: Put the weights in `<data_file>.ptd` instead of the .pte.
+
+    Attributes:
+        omissions: Every node left out so far, with its op, reason, module and source line.
+    """
+
+    def __init__(
+        self,
+        *,
+        precision: str = "f32",
+        allow: Iterable[Any] | None = None,
+        block: Iterable[Any] = (),
+        narrow_f64: bool = False,
+        data_file: str | None = None,
+    ) -> None:
+        super().__init__()
+        if precision not in checks.PRECISIONS:
+            raise ExportError(f"precision is {precision!r}, but must be 'f32' or 'f16'.")
+        self.settings = Settings(precision, narrow_f64, data_file or "")
+        self.allow = None if allow is None else _names(allow)
+        self.block = _names(block)
+        self.omissions: list[Omission] = []
+        self.signatures: list[Signature] = []
+        self._verdicts: dict[Any, str | None] = {}
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        remember_ranges(exported_program)
+        return exported_program
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
+        translator = Translator(self.settings.narrow_f64)
+        whole = {
+            name: op for name in sorted(ops.KEEP_WHOLE) if (op := _resolve(name)) and not self._barred(name)
+        }
+
+        def accepted(node: Node) -> bool:
+            return op_name(node.target) in whole and self._refusal(node, translator) is None
+
+        verdicts = collections.defaultdict(set)
+        for graph in _graphs(ep.graph_module):
+            for node in graph.nodes:
+                if node.op == "call_function" and op_name(node.target) in whole:
+                    verdicts[op_name(node.target)].add(accepted(node))
+        kept = [op for name, op in whole.items() if verdicts[name] != {False}]
+        # A filter costs ExecuTorch two more traces of the model, so give one only where it matters.
+        return kept, accepted if {True, False} in verdicts.values() else None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        program, translator = exported_program, Translator(self.settings.narrow_f64)
+        placeholders = program.graph.find_nodes(op="placeholder")
+        specs = zip(placeholders, program.graph_signature.input_specs, strict=True)
+        stored = {node: spec.target for node, spec in specs if spec.kind in _STORED}
+        groups: list[list[Node]] = []
+        omissions = []
+        for graph in _graphs(program.graph_module):
+            found, reasons = self._group(graph, set(stored), translator)
+            groups += found
+            for node, reason in reasons.items():
+                name = op_name(node.target)
+                if name not in _NOT_OPS:
+                    omissions.append(
+                        Omission(name, reason, *origin(node), reason in (_BLOCKED, _NOT_ALLOWED))
+                    )
+                    _log.info("%s stays outside the delegate: %s", name, reason)
+        self.omissions += omissions
+
+        spec = DelegationSpec(WgpuBackend.__name__, self.settings.compile_specs())
+        for number, group in enumerate(groups):
+            for node in group:
+                node.meta[_TAG] = f"wgpu{number}"
+        _tag_stored(program, stored)
+        self.signatures.append(signature(program, tuple(omissions)))
+        if groups:
+            groups[0][0].meta[SIGNATURE] = self.signatures[-1]
+        return PartitionResult(program, {f"wgpu{number}": spec for number in range(len(groups))})
+
+    def _group(
+        self, graph: Graph, stored: set[Node], translator: Translator
+    ) -> tuple[list[list[Node]], dict[Node, str]]:
+        calls = [node for node in graph.nodes if node.op == "call_function"]
+        reasons = {
+            node: reason
+            for node in calls
+            if node.target is not operator.getitem and (reason := self._refusal(node, translator))
+        }
+        while True:
+            supported: set[Node] = set()
+            for node in calls:
+                if node.args[0] in supported if node.target is operator.getitem else node not in reasons:
+                    supported.add(node)
+            groups = stages.group(graph, supported, stored)
+            found = {node: reason for group in groups for node, reason in stages.obstacles(group).items()}
+            if not found:
+                return groups, reasons
+            for node, reason in found.items():
+                reasons[node.all_input_nodes[0] if node.target is operator.getitem else node] = reason
+
+    def _barred(self, name: str) -> str | None:
+        spellings = {name, name.rpartition(".")[0]}
+        if spellings & self.block:
+            return _BLOCKED
+        sizes_only = "." not in name or name.startswith(("aten.sym_", "aten._assert"))
+        return (
+            _NOT_ALLOWED if self.allow is not None and not sizes_only and not spellings & self.allow else None
+        )
+
+    def _refusal(self, node: Node, translator: Translator) -> str | None:
+        name = op_name(node.target)
+        if name in _NOT_OPS:
+            return "it is control flow or another delegate"
+
+        def described(source: Node) -> Any:
+            return translator.argument(source.meta.get("val"), described)
+
+        try:
+            translator.argument(node.meta.get("val"), described)
+            args = translator.argument(node.args, described)
+            kwargs = {key: translator.argument(arg, described) for key, arg in node.kwargs.items()}
+        except Unsupported as error:
+            return str(error)
+        # Layers repeat. The text tells 1 from 1.0, and the types tell symbols of equal name apart.
+        key = (name, repr((args, kwargs)), *checks.flat([args, *kwargs.values()]))
+        if key not in self._verdicts:
+            self._verdicts[key] = self._barred(name) or ops.refusal(name, tuple(args), kwargs)
+        return self._verdicts[key]
+
+
+def _graphs(module: GraphModule) -> Iterator[Graph]:
+    yield module.graph
+    for _, body, _ in get_control_flow_submodules(module):
+        yield from _graphs(body)
+
+
+def _resolve(name: str) -> Any:
+    """The op of that name, unless the library that defines it is not loaded."""
+    return functools.reduce(lambda found, part: getattr(found, part, None), name.split("."), torch.ops)
+
+
+def _names(given: Iterable[Any]) -> frozenset[str]:
+    names = set()
+    for op in [given] if isinstance(given, str) else given:
+        packet = getattr(op, "_qualified_op_name", None) if not hasattr(op, "_overloadname") else None
+        name = (op if isinstance(op, str) else packet or op_name(op)).replace("::", ".")
+        if name not in ops.names() and not ("." in name and _resolve(name)):
+            raise ExportError(f"{op!r} is not an op. Name one like 'aten.add' or 'aten.add.Tensor'.")
+        names.add(name)
+    return frozenset(names)
+
+
+def _tag_stored(program: ExportedProgram, stored: dict[Node, Any]) -> None:
+    """Hand each weight and buffer to the one delegate that uses it.
+
+    The rest stay in the .pte, where the runtime finds them and binds them to their delegates.
+    """
+    results = list(checks.flat(program.graph.output_node().args))
+    specs = zip(results, program.graph_signature.output_specs, strict=True)
+    updates = {spec.target: node for node, spec in specs if spec.kind == OutputKind.BUFFER_MUTATION}
+    for node, target in stored.items():
+        parties, update = set(node.users), updates.get(target)
+        if update is not None:
+            parties |= {update, *(user for user in update.users if user.op != "output")}
+            node.meta["et_init_buffer"] = True
+        tags = {party.meta.get(_TAG) for party in parties}
+        # ExecuTorch cannot hand over a buffer whose new value is also a result.
+        if (
+            node.users
+            and len(tags) == 1
+            and None not in tags
+            and (update is None or results.count(update) == 1)
+        ):
+            node.meta[_TAG] = tags.pop()

@@ -1,0 +1,174 @@
+"""Loads a .pte."""
+
+import functools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
+
+from etwgpu.errors import Error, FormatError, InputError, Unsupported
+from etwgpu.planner.plan import Options
+from etwgpu.runtime import cpu
+from etwgpu.runtime.device import get_device
+from etwgpu.runtime.executable import Executable
+from etwgpu.runtime.method import Method, Shared
+from etwgpu.runtime.steps import schedules
+from etwgpu.runtime.store import Store
+from etwgpu.serialization import model
+from etwgpu.serialization.pte import Source
+from etwgpu.shaders.target import Target
+
+
+@dataclass(frozen=True)
+class Stats:
+    """The last call's GPU dispatches and the ops it ran on the CPU, and the program's GPU memory."""
+
+    dispatches: int
+    cpu_ops: list[str]
+    gpu_bytes: int
+
+
+def load(
+    source: Source,
+    *,
+    device: int | str | None = None,
+    data: Source | Sequence[Source] | None = None,
+    lazy: bool = False,
+    target: Target | None = None,
+    **tuning: Any,
+) -> "Program":
+    """Load a .pte, put its weights on the GPU and compile its shaders.
+
+    Args:
+        source: A path, or the file's bytes.
+        device: An adapter's index or part of its name. By default the best one.
+        data: The .ptd file or files that hold the weights, if the .pte does not.
+        lazy: Leave the work for each method to its first call.
+        target: Plan for these limits and features instead of the adapter's. `Target()` has WebGPU's
+            defaults.
+        **tuning: For tests and measurements: single fields of `Target`, such as `f16=False`, and the
+            planner's `fuse=False` and `split=False`.
+    """
+    return Program(source, device=device, data=data, lazy=lazy, target=target, **tuning)
+
+
+class Program:
+    """A loaded .pte; see `load`. Calling it calls `forward`, or the only method there is."""
+
+    def __init__(
+        self, source: Source, *, device: Any = None, data: Any = None, lazy: bool = False, **tuning: Any
+    ) -> None:
+        source, data = _lasting(source), _lasting(data)
+        self._reload = functools.partial(load, source, device=device, data=data, lazy=lazy, **tuning)
+        file = model.read(source, data)
+        try:
+            planned = schedules(file)
+        except FormatError as error:
+            raise FormatError(
+                f"Cannot load {source if isinstance(source, str) else 'this data'}: {error}."
+            ) from error
+        _refuse_missing({op: why for schedule in planned.values() for op, why in schedule.missing.items()})
+
+        self.device = get_device(device)
+        options, target = _tuned(tuning.pop("target", None) or self.device.target, tuning)
+        store = Store(self.device, file.data)
+        self._shared = Shared(store, lambda graph: Executable(graph, store, options, target))
+        self._methods = {name: Method(file.methods[name], planned[name], self._shared) for name in planned}
+        self._default = next(iter(planned)) if len(planned) == 1 else "forward"
+        try:
+            for method in () if lazy else self._methods.values():
+                method.prepare()
+        except BaseException:
+            self.close()
+            raise
+
+    def __repr__(self) -> str:
+        return f"<Program {list(self._methods)} on {self.device.name}>"
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.method(self._default).run(args, kwargs)
+
+    def run(
+        self,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        *,
+        outputs: Sequence[str | int] | None = None,
+        on_device: bool = False,
+    ) -> Any:
+        """A call that computes only some `outputs`, or leaves them `on_device`; see `Method.run`."""
+        return self.method(self._default).run(args, kwargs, outputs=outputs, on_device=on_device)
+
+    @property
+    def method_names(self) -> list[str]:
+        return list(self._methods)
+
+    def method(self, name: str | None = None) -> Method:
+        """The method of that name, by default the one that a call of the program runs."""
+        name = self._default if name is None else name
+        if name not in self._methods:
+            raise InputError(
+                f"This file has no method {name!r}. Its methods are: {', '.join(self._methods)}."
+            )
+        return self._methods[name]
+
+    @property
+    def stats(self) -> Stats:
+        shared = self._shared
+        memory = shared.store.gpu_bytes + sum(executable.gpu_bytes for executable in self._executables())
+        return Stats(shared.dispatches, list(shared.cpu_ops), memory)
+
+    def reset(self) -> None:
+        """Give the model's mutable buffers their exported values again."""
+        self.device.use()
+        with self._shared.lock:
+            self._shared.store.reset()
+            self._shared.host_state.clear()
+
+    def close(self) -> None:
+        """Give the GPU memory back. Results of earlier calls stay valid."""
+        for executable in self._executables():
+            executable.close()
+        self._shared.store.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy loads the file anew, so it starts from the exported state."""
+        return self._reload, ()
+
+    def _executables(self) -> list[Executable]:
+        return [executable for method in self._methods.values() for executable in method.executables]
+
+
+def _lasting(source: Any) -> Any:
+    """A source that still means the same in another directory or process."""
+    if isinstance(source, list | tuple):
+        return [_lasting(part) for part in source]
+    if isinstance(source, str | os.PathLike):
+        return os.path.abspath(source)
+    return bytes(source) if isinstance(source, bytearray | memoryview) else source
+
+
+def _refuse_missing(missing: Mapping[str, str]) -> None:
+    if missing:
+        remedy = (
+            "Import the library that defines them before loading, so that torch can run them on the CPU."
+            if cpu.has_torch()
+            else "With torch installed, ops outside a delegate can run on the CPU."
+        )
+        listed = "".join(f"\n  {op}: {reason}" for op, reason in sorted(missing.items()))
+        raise Unsupported(f"The GPU cannot run these ops:{listed}\n{remedy}")
+
+
+def _tuned(target: Target, tuning: Mapping[str, Any]) -> tuple[Options, Target]:
+    limits = {name: value for name, value in tuning.items() if name in {f.name for f in fields(Target)}}
+    try:
+        options = Options(**{name: value for name, value in tuning.items() if name not in limits})
+    except TypeError as error:
+        raise Error(f"load() {str(error).partition(' ')[2]}.") from None
+    return options, replace(target, **limits)

@@ -1,0 +1,149 @@
+"""Flatbuffers read and written straight from schema text, so that nobody needs `flatc`.
+
+The `flatbuffers` package trusts every offset that it reads, so it serves only for writing.
+"""
+
+import re
+import struct
+from collections.abc import Mapping
+from types import SimpleNamespace
+from typing import Any
+
+import flatbuffers
+
+from etwgpu.errors import FormatError
+
+MAX_DEPTH = 64
+MAX_ITEMS = 1 << 24
+
+_CODES = dict(bool="?", byte="b", ubyte="B", int="i", uint="I", long="q", ulong="Q", double="d")
+_SCALARS = {name: struct.Struct("<" + code) for name, code in _CODES.items()}
+_unpack = struct.unpack_from
+
+
+class Schema:
+    """Tables, unions and byte enums that count from zero.
+
+    A decoded table is a namespace. An absent vector is empty and an absent table is None. An enum is
+    its member's name, a `[ubyte]` is a memoryview, and a union is a table with `kind` naming its type.
+    """
+
+    def __init__(self, text: str) -> None:
+        text = re.sub(r"//.*", "", text)
+        blocks = re.findall(r"(table|union|enum) (\w+)[^{]*{([^}]*)}", text)
+        self.enums = {name: re.findall(r"\w+", body) for what, name, body in blocks if what == "enum"}
+        self.unions = {name: re.findall(r"\w+", body) for what, name, body in blocks if what == "union"}
+        self.tables = {
+            name: [(f, t, int(d or 0)) for f, t, d in re.findall(r"(\w+): ([\w\[\]]+)(?: = (\d+))?;", body)]
+            for what, name, body in blocks
+            if what == "table"
+        }
+        self.root = re.findall(r"root_type (\w+)", text)[0]
+        self.identifier: bytes = re.findall(r'file_identifier "(\w+)"', text)[0].encode()
+
+    def decode(self, data: memoryview, table: str | None = None) -> Any:
+        """The root table. `table` reads it as another type, such as just its first fields."""
+        try:
+            return _Reader(self, data).follow(table or self.root, 0, 0)
+        except (struct.error, IndexError, UnicodeDecodeError) as error:
+            raise FormatError("it is cut short, or an offset or value in it is out of range") from error
+
+    def encode(self, root: Mapping[str, Any]) -> bytes:
+        """The flatbuffer of a table given as a mapping, in which any field may be missing."""
+        builder = flatbuffers.Builder()
+        builder.Finish(self._write(builder, self.root, root), self.identifier)
+        return bytes(builder.Output())
+
+    def _write(self, builder: Any, kind: str, value: Any) -> Any:
+        if kind == "string":
+            return builder.CreateSharedString(value)
+        if kind[0] == "[":
+            item = kind[1:-1]
+            size = _SCALARS[item].size if item in _SCALARS else 4
+            parts = value if item in _SCALARS else [self._write(builder, item, part) for part in value]
+            builder.StartVector(size, len(parts), size)
+            for part in reversed(parts):
+                _prepend(builder, item, part)
+            return builder.EndVector()
+        slots = []
+        for slot, (name, member, _) in enumerate(self.tables[kind]):
+            part = value.get(name)
+            if part is None or part in ("", [], ()):
+                continue
+            if member in self.enums:
+                member, part = "ubyte", self.enums[member].index(part)
+            slots.append((slot, member, part if member in _SCALARS else self._write(builder, member, part)))
+        builder.StartObject(len(self.tables[kind]))
+        for slot, member, part in slots:
+            _prepend(builder, member, part)
+            builder.Slot(slot)
+        return builder.EndObject()
+
+
+def _prepend(builder: Any, kind: str, value: Any) -> None:
+    names = dict(bool="Bool", ubyte="Uint8", int="Int32", uint="Uint32", long="Int64", double="Float64")
+    getattr(builder, "Prepend" + names.get(kind, "UOffsetTRelative"))(value)
+
+
+class _Reader:
+    def __init__(self, schema: Schema, data: memoryview) -> None:
+        self.schema, self.data = schema, data
+        self.strings: dict[int, str] = {}
+        # Offsets may share a target, so a small file could otherwise unfold without end.
+        self.budget = min(len(data), MAX_ITEMS)
+
+    def spend(self, items: int) -> None:
+        self.budget -= items
+        if self.budget < 0:
+            raise FormatError("it claims more items than it can hold")
+
+    def follow(self, kind: str, at: int, depth: int) -> Any:
+        data = self.data
+        at += _unpack("<I", data, at)[0]
+        if kind in self.schema.tables:
+            return self.table(kind, at, depth + 1)
+        count, at, item = _unpack("<I", data, at)[0], at + 4, kind[1:-1]
+        if at + count > len(data):
+            raise IndexError(count)
+        if kind == "[ubyte]":
+            return data[at : at + count]
+        if kind == "string":
+            if at not in self.strings:
+                self.spend(count // 4)
+                self.strings[at] = str(data[at : at + count], "utf-8")
+            return self.strings[at]
+        self.spend(count)
+        if item in _CODES:
+            return list(_unpack(f"<{count}{_CODES[item]}", data, at))
+        return [self.follow(item, at + 4 * i, depth) for i in range(count)]
+
+    def table(self, kind: str, at: int, depth: int) -> Any:
+        if depth > MAX_DEPTH:
+            raise FormatError(f"its tables nest more than {MAX_DEPTH} deep")
+        self.spend(1)
+        data, schema = self.data, self.schema
+        vtable = at - _unpack("<i", data, at)[0]
+        if vtable < 0:
+            raise IndexError(vtable)
+        count = min(max(_unpack("<H", data, vtable)[0] // 2 - 2, 0), 32)
+        offsets = iter(_unpack(f"<{count}H", data, vtable + 4))
+        fields: dict[str, Any] = {}
+        for name, member, default in schema.tables[kind]:
+            offset = next(offsets, 0)
+            if member in _SCALARS:
+                fields[name] = _SCALARS[member].unpack_from(data, at + offset)[0] if offset else default
+            elif member in schema.enums:
+                fields[name] = schema.enums[member][data[at + offset] if offset else 0]
+            elif member in schema.unions:
+                choice, body = data[at + offset] if offset else 0, next(offsets, 0)
+                if not choice or not body:
+                    raise IndexError(name)
+                fields[name] = self.follow(schema.unions[member][choice - 1], at + body, depth)
+                fields[name].kind = schema.unions[member][choice - 1]
+            elif offset:
+                fields[name] = self.follow(member, at + offset, depth)
+            elif member[0] == "[":
+                fields[name] = data[:0] if member == "[ubyte]" else []
+            else:
+                fields[name] = "" if member == "string" else None
+        return SimpleNamespace(**fields)

@@ -1,0 +1,68 @@
+"""A .pte's kernel calls, which are out variants with every argument in a row, as graph nodes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from etwgpu.serialization import checks, pte
+from etwgpu.serialization.graph import Node, Ref
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """The functional `op` behind a kernel, and a role for each of the kernel's arguments.
+
+    A role is `_` for one to drop, or an optional `keyword=` and then `.` for a plain argument, `t` for
+    a dtype, or `!` for a tensor that the op changes. With `typed`, the op takes its result's dtype.
+    """
+
+    op: str
+    roles: tuple[str, ...]
+    typed: bool = False
+
+    def __str__(self) -> str:
+        return " ".join((self.op, *self.roles, *["+dtype"] * self.typed))
+
+    def node(self, call: pte.KernelCall, slots: Sequence[Any]) -> Node:
+        """A node whose ids are slots. The tensors that it changes follow its results."""
+        checks.require(len(call.args) >= len(self.roles), f"a call of {call.op} has too few arguments")
+
+        def argument(slot: int) -> Any:
+            return slots[slot] if isinstance(slots[slot], list) else Ref(slot)
+
+        args, kwargs, changed = [], {}, []
+        for role, slot in zip(self.roles, call.args):
+            keyword, _, kind = role.rpartition("=")
+            value = argument(slot)
+            if kind == "t":
+                checks.require(isinstance(slots[slot], int | None), f"a call of {call.op} has no dtype")
+                value = None if slots[slot] is None else checks.dtype(slots[slot])
+            changed += [value] * (kind == "!")
+            if keyword:
+                kwargs[keyword] = value
+            elif kind != "_":
+                args.append(value)
+        results = list(checks.flat([*map(argument, call.args[len(self.roles) :]), *changed]))
+        checks.require(all(isinstance(ref, Ref) for ref in results), f"a call of {call.op} has no result")
+        if self.typed:
+            first = results and slots[results[0].id]
+            checks.require(isinstance(first, pte.Tensor), f"a call of {call.op} has no result")
+            kwargs["dtype"] = slots[results[0].id].type.dtype
+        return Node(self.op, tuple(args), kwargs, tuple(ref.id for ref in results))
+
+
+def known(name: str) -> Kernel | None:
+    """The kernel of that name, if it is one of ExecuTorch's own."""
+    if name not in _table():
+        return None
+    op, *roles = _table()[name].split()
+    typed = "+dtype" in roles
+    return Kernel(op, tuple(roles[: len(roles) - typed]), typed)
+
+
+@cache
+def _table() -> dict[str, str]:
+    lines = Path(__file__).with_name("kernels.txt").read_text(encoding="utf-8").splitlines()
+    return {name: rest for name, _, rest in (line.partition(" ") for line in lines)}

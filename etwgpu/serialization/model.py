@@ -1,0 +1,182 @@
+"""A whole model: a .pte with its delegates decoded, its signatures, and the data of its .ptd files."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from etwgpu.errors import FormatError, Unsupported
+from etwgpu.serialization import blob, checks, pte, sym
+from etwgpu.serialization.blob import Blob
+from etwgpu.serialization.graph import Ref, TensorType
+from etwgpu.serialization.signature import Parameter, Signature, Tree
+
+# The named data that holds the Signature of a method without delegates.
+SIGNATURE_KEY = "etwgpu/signature/{}"
+_READERS = {blob.BACKEND_ID: blob.read}
+
+
+@dataclass
+class Method:
+    """`blobs` has the graph of each delegate call, by the position of its instruction."""
+
+    code: pte.Method
+    blobs: dict[int, Blob]
+    signature: Signature
+
+
+@dataclass
+class Model:
+    methods: dict[str, Method] = field(default_factory=dict)
+    named: dict[str, memoryview] = field(default_factory=dict)
+    mapped: dict[str, os.stat_result] = field(default_factory=dict)
+
+    def data(self, key: str) -> memoryview:
+        for path, before in self.mapped.items():
+            # Reading a mapped file that has since been cut short would kill the process.
+            with contextlib.suppress(OSError):
+                now = os.stat(path)
+                changed = (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
+                if changed and os.path.samestat(now, before):
+                    raise FormatError(f"{path} was overwritten after it was loaded. Load it again.")
+        return self.named[key] if key else memoryview(b"")
+
+
+def read(source: pte.Source, data: pte.Source | Sequence[pte.Source] | None = None) -> Model:
+    """Read and check a .pte, and the .ptd files that `data` names. This needs no GPU."""
+    model = Model()
+    extra = [] if data is None else data if isinstance(data, list | tuple) else [data]
+    for part in extra:
+        with _opened(part, model) as view:
+            model.named |= pte.read_data(view)
+    with _opened(source, model) as view:
+        file = pte.read(view)
+        model.named |= file.data
+        decoded: dict[int, Blob] = {}
+        model.methods = {name: _method(code, model, decoded) for name, code in file.methods.items()}
+    return model
+
+
+@contextlib.contextmanager
+def _opened(source: Any, model: Model) -> Iterator[memoryview]:
+    is_path = isinstance(source, str | os.PathLike)
+    try:
+        view = pte.view(source)
+        if is_path:
+            model.mapped[os.path.abspath(source)] = os.stat(source)
+        yield view
+    except FormatError as error:
+        raise FormatError(f"Cannot load {source if is_path else 'this data'}: {error}.") from error
+
+
+def _method(code: pte.Method, model: Model, decoded: dict[int, Blob]) -> Method:
+    blobs = {}
+    for position, call in enumerate(code.instructions):
+        if not isinstance(call, pte.DelegateCall):
+            continue
+        if call.backend not in _READERS:
+            raise Unsupported(
+                f"Method {code.name!r} has a delegate of the backend {call.backend!r}, which etwgpu cannot "
+                f"run. Export the model again with only WgpuPartitioner."
+            )
+        if id(call.blob) not in decoded:
+            decoded[id(call.blob)] = found = _READERS[call.backend](call.blob)
+            model.named |= found.data
+            for stored in [*found.graph.constants, *(state for state in found.graph.states if state.key)]:
+                _check_data(model, stored.key, stored.type)  # type: ignore[attr-defined]
+        blobs[position] = decoded[id(call.blob)]
+        graph = blobs[position].graph
+        checks.require(
+            len(call.args) == len(graph.inputs) + len(graph.outputs), "a delegate's call does not fit"
+        )
+    code.slots = [_contiguous(slot, model) if isinstance(slot, pte.Tensor) else slot for slot in code.slots]
+
+    signatures = [found.signature for found in blobs.values()]
+    if (key := SIGNATURE_KEY.format(code.name)) in model.named:
+        signatures.append(blob.read(model.named[key]).signature)
+    signature = next(filter(None, signatures), None) or _stock_signature(code)
+    leaves, results = (len(list(tree.paths())) for tree in (signature.arguments, signature.results))
+    fits = leaves == len(signature.inputs) == len(code.inputs) and results <= len(code.outputs)
+    fits &= signature.arguments.kind == "dict" and signature.positional <= len(signature.arguments.keys)
+    checks.require(fits, f"the signature of method {code.name!r} does not fit it")
+    return Method(code, blobs, signature)
+
+
+def _check_data(model: Model, key: str, kind: TensorType) -> None:
+    checks.stored(kind)
+    if checks.nbytes(kind) or key:
+        checks.require(
+            key in model.named, f"its weight {key!r} is missing; if it is in a .ptd, pass that as data="
+        )
+        checks.require(len(model.named[key]) >= checks.nbytes(kind), f"its weight {key!r} is cut short")
+
+
+def _contiguous(slot: pte.Tensor, model: Model) -> pte.Tensor:
+    """Checks a tensor's data, and puts channels-last data in plain order."""
+    if not slot.key:
+        return slot
+    _check_data(model, slot.key, slot.type)
+    plain = tuple(range(len(slot.type.shape)))
+    if slot.dim_order == plain:
+        return slot
+    checks.require(sorted(slot.dim_order) == list(plain), "a tensor's dim order is invalid")
+    key, shape = f"{slot.key}/{slot.dim_order}/{slot.type}", [slot.type.shape[d] for d in slot.dim_order]
+    if key not in model.named:
+        stored = np.frombuffer(model.named[slot.key][: checks.nbytes(slot.type)], slot.type.dtype.numpy)
+        model.named[key] = memoryview(stored.reshape(shape).transpose(np.argsort(slot.dim_order)).tobytes())
+    return replace(slot, key=key, dim_order=plain)
+
+
+def _stock_signature(code: pte.Method) -> Signature:
+    """What a .pte tells by itself: no names of positional arguments, and only upper bounds."""
+    call = _tree(code.input_nesting)
+    if not call or [child.kind for child in call.children] != ["tuple", "dict"]:
+        call = Tree("tuple", (Tree("tuple", (Tree(),) * len(code.inputs)), Tree("dict")))
+    args, kwargs = call.children
+    names = (*(f"input_{i}" for i in range(len(args.children))), *kwargs.keys)
+    arguments = checks.tree(Tree("dict", args.children + kwargs.children, names))
+    flat = Tree() if len(code.outputs) == 1 else Tree("tuple", (Tree(),) * len(code.outputs))
+
+    read = {slot for call in code.instructions for slot in getattr(call, "args", ())} | set(code.outputs)
+    read |= {
+        item.id for slot in code.slots if isinstance(slot, list) for item in slot if isinstance(item, Ref)
+    }
+
+    def declared(slot: int) -> Any:
+        value = code.slots[slot]
+        if isinstance(value, pte.Tensor) and value.dynamic:
+            sizes = (sym.symbol(f"s{slot}_{d}", 0, sym.high(most)) for d, most in enumerate(value.type.shape))
+            return TensorType(value.type.dtype, tuple(sizes))
+        if type(value) is int and slot in read:
+            return sym.symbol(f"s{slot}", -sym.INT64_MAX)
+        return value.type if isinstance(value, pte.Tensor) else value
+
+    inputs = tuple(map(Parameter, arguments.paths(), map(declared, code.inputs)))
+    return Signature(arguments, len(args.children), inputs, _tree(code.output_nesting) or flat)
+
+
+def _tree(text: str) -> Tree | None:
+    """The nesting that torch's `treespec_dumps` wrote, if that is what `text` is."""
+
+    def convert(spec: Any, depth: int) -> Tree:
+        checks.require(depth < 64, "a signature is nested too deeply")
+        if spec["type"] is None:
+            return Tree()
+        children = tuple(convert(child, depth + 1) for child in spec["children_spec"])
+        module, _, name = spec["type"].rpartition(".")
+        if name in ("tuple", "list", "namedtuple"):
+            return Tree("list" if name == "list" else "tuple", children)
+        keys = spec["context"]
+        with contextlib.suppress(ValueError, TypeError):
+            keys = json.loads(keys)
+        kind = "dict" if module in ("builtins", "collections") else "record"
+        return Tree(kind, children, checks.keys(keys, len(children)))
+
+    try:
+        return convert(json.loads(text)[1], 0)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None
