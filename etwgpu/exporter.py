@@ -1,5 +1,6 @@
 """From a model to a .pte in one call."""
 
+import collections
 import inspect
 import os
 import warnings
@@ -10,8 +11,9 @@ from typing import Any
 import torch
 from executorch import exir
 from executorch.exir.lowered_backend_module import get_lowered_backend_modules
-from executorch.exir.passes import ToOutVarPass
+from executorch.exir.passes import MemoryPlanningPass, ToOutVarPass
 from torch.export import ExportedProgram
+from torch.fx.passes.infra.pass_base import PassResult
 from torch.utils import _pytree as pytree
 
 from etwgpu.errors import Error, ExportError
@@ -53,8 +55,6 @@ def export(
         **partitioning: `allow`, `block`, `narrow_f64` and `data_file`, as for `WgpuPartitioner`.
     """
     partitioner = WgpuPartitioner(precision=precision, **partitioning)
-    if quantize is not None:
-        raise ExportError(f"quantize is {quantize!r}, which is not available yet.")
     if not isinstance(model, Mapping):
         model, example, kwargs, dynamic_shapes = (
             {"forward": x} for x in (model, example, kwargs, dynamic_shapes)
@@ -66,6 +66,12 @@ def export(
         name: _trace(method, *(table.get(name) for table in tables), strict=strict)  # type: ignore[call-arg]
         for name, method in model.items()
     }
+    _check_shared_buffers(programs)
+    if quantize is not None:
+        from etwgpu.backend.quantize import quantized
+
+        samples = None if calibration is None else list(calibration)
+        programs = {name: quantized(program, quantize, samples) for name, program in programs.items()}
     try:
         with warnings.catch_warnings():
             # Our files do keep the initial values of buffers.
@@ -125,6 +131,27 @@ def _trace(model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, *, strict
         raise ExportError(f"torch.export cannot trace this model: {error}") from error
 
 
+def _check_shared_buffers(programs: dict[str, ExportedProgram]) -> None:
+    """Methods share mutable buffers by name, so two models must not use one name for two buffers."""
+    owners = collections.defaultdict(list)
+    for method, program in programs.items():
+        for name, buffer in program.named_buffers():
+            owners[name, buffer.dtype, buffer.shape].append((method, buffer))
+    for (name, *_), ((first, one), *others) in owners.items():
+        for second, other in others:
+            if one.data_ptr() == other.data_ptr() or one.equal(other):
+                continue
+            # Until it is decomposed, a program does not say which buffers it writes to.
+            signatures = (
+                programs[method].run_decompositions({}).graph_signature for method in (first, second)
+            )
+            if any(name in signature.buffers_to_mutate.values() for signature in signatures):
+                raise ExportError(
+                    f"The methods {first!r} and {second!r} would share the buffer {name!r}, but they give it "
+                    f"different values. Rename one of the two buffers."
+                )
+
+
 def _lower(
     programs: dict[str, ExportedProgram],
     partitioner: WgpuPartitioner,
@@ -153,11 +180,24 @@ def _lower(
                 SIGNATURE_KEY.format(name), blob.write(blob.Blob(Graph(), signature))
             )
     config = exir.ExecutorchBackendConfig(
-        emit_mutable_buffer_names=True, to_out_var_pass=ToOutVarPass(ignore_to_out_var_failure=True)
+        memory_planning_pass=_MemoryPlanning(),
+        emit_mutable_buffer_names=True,
+        to_out_var_pass=ToOutVarPass(ignore_to_out_var_failure=True),
     )
     manager = edge.to_executorch(config)
     manager.__class__ = _Manager
     return manager
+
+
+class _MemoryPlanning(MemoryPlanningPass):  # type: ignore[misc]
+    def run(self, module: torch.fx.GraphModule, *args: Any) -> Any:
+        try:
+            return super().run(module, *args)
+        except AssertionError as error:
+            # The plan is complete by then, but its check cannot handle a method that returns no tensor.
+            if "graph_output_allocated not set" not in str(error):
+                raise
+            return PassResult(module, True)
 
 
 class _Manager(exir.ExecutorchProgramManager):  # type: ignore[misc]

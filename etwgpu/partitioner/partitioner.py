@@ -19,7 +19,7 @@ from etwgpu.backend.preprocess import SIGNATURE, Settings, WgpuBackend
 from etwgpu.backend.signature import signature
 from etwgpu.backend.values import Translator, op_name, origin, remember_ranges
 from etwgpu.errors import ExportError, Unsupported
-from etwgpu.partitioner import stages
+from etwgpu.partitioner import dynamism, stages
 from etwgpu.serialization import checks
 from etwgpu.serialization.signature import Omission, Signature
 
@@ -63,11 +63,13 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         self.block = _names(block)
         self.omissions: list[Omission] = []
         self.signatures: list[Signature] = []
+        self._dynamic: list[dict[str, torch.SymInt]] = []
         self._verdicts: dict[Any, str | None] = {}
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         remember_ranges(exported_program)
-        return exported_program
+        self._dynamic.append(dynamism.dynamic_inputs(exported_program))
+        return dynamism.without_splits(exported_program)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
         translator = Translator(self.settings.narrow_f64)
@@ -88,6 +90,8 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         return kept, accepted if {True, False} in verdicts.values() else None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        while self._dynamic:
+            dynamism.warn_of_fixed(self._dynamic.pop())
         program, translator = exported_program, Translator(self.settings.narrow_f64)
         placeholders = program.graph.find_nodes(op="placeholder")
         specs = zip(placeholders, program.graph_signature.input_specs, strict=True)

@@ -51,9 +51,9 @@ def _lookup(name: str) -> Any:
 
 def describe(name: str) -> Kernel | None:
     """The kernel of that name, from torch's schemas."""
-    if (op := find(name)) is None:
+    if find(name) is None:
         return None
-    arguments = op._schema.arguments
+    arguments = _lookup(name)._schema.arguments
 
     def essence(schema: Any, ignored: tuple[str, ...]) -> list[str]:
         return [str(a.type) for a in schema if not a.is_out and a.name not in ignored]

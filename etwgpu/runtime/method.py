@@ -46,9 +46,10 @@ class Method:
     """One entry point of a program. Call it as you would call the exported model."""
 
     def __init__(self, method: model.Method, schedule: Schedule, shared: Shared) -> None:
-        self.name, self.signature = method.code.name, method.signature
+        self.name, self.code, self.signature = method.code.name, method.code, method.signature
         self._inputs, self._schedule, self._shared = method.code.inputs, schedule, shared
         self._dtypes = {i: s.type.dtype for i, s in enumerate(schedule.slots) if isinstance(s, pte.Tensor)}
+        self._has_f64 = any(dtype in HOST_ONLY for dtype in self._dtypes.values())
         self._runners = [self._runner(step) for step in schedule.steps]
         self._routes: dict[Any, _Route] = {}
         self._checked: list[Any] | None = None
@@ -218,7 +219,7 @@ class Method:
             position += 1
             if isinstance(step, Region):
                 inputs = [values[slot] for slot in step.inputs]
-                if narrowed := not step.bounded and self._narrows(step):
+                if narrowed := self._has_f64 and self._narrows(step):
                     inputs = [_converted(x, spec.type) for x, spec in zip(inputs, step.graph.inputs)]
                 results = runner.run(inputs, outputs, keep)
                 if narrowed:

@@ -75,7 +75,7 @@ def schedules(file: model.Model) -> dict[str, Schedule]:
     methods = file.methods.values()
     blobs = [blob for method in methods for blob in method.blobs.values()]
     # A buffer that one method only reads is a constant there, though another may write to it.
-    shared = {(s.name, s.type): s.key for blob in blobs for s in blob.graph.states}
+    shared = {(s.name, s.type): s.key for blob in blobs if not blob.bounded for s in blob.graph.states}
     for slot in (slot for method in methods for slot in method.code.slots):
         if isinstance(slot, pte.Tensor) and slot.name and slot.place:
             shared.setdefault((slot.name, slot.type), slot.key)
@@ -205,15 +205,19 @@ class _Builder:
             case pte.DelegateCall():
                 blob = self.method.blobs[position]
                 count = len(blob.graph.inputs)
-                return [Region(self.graph(blob), call.args[:count], call.args[count:], blob.bounded)]
+                return [
+                    Region(self.graph(blob, position), call.args[:count], call.args[count:], blob.bounded)
+                ]
             case pte.KernelCall():
                 return [Host(node) for node in self.nodes(call)]
         return []
 
-    def graph(self, blob: Blob) -> Graph:
+    def graph(self, blob: Blob, position: int) -> Graph:
         graph = replace(blob.graph, constants=[], states=[])
         for state in blob.graph.states:
-            graph.states.append(self.state(state.id, state.name, state.key, state.type, state.update))
+            # A stock delegate does not name its buffers, so they are its own.
+            name = f"{self.code.name}/{position}/{state.name}" if blob.bounded else state.name
+            graph.states.append(self.state(state.id, name, state.key, state.type, state.update))
         for constant in blob.graph.constants:
             if ((name := blob.buffers.get(constant.id, "")), constant.type) in self.shared:
                 graph.states.append(self.state(constant.id, name, constant.key, constant.type))

@@ -16,7 +16,15 @@ from etwgpu.errors import FormatError
 MAX_DEPTH = 64
 MAX_ITEMS = 1 << 24
 
-_CODES = dict(bool="?", byte="b", ubyte="B", int="i", uint="I", long="q", ulong="Q", double="d")
+_CODES = dict(zip(["bool", "byte", "ubyte", "int", "uint", "long", "ulong", "double"], "?bBiIqQd"))
+_WRITERS = {
+    "bool": "Bool",
+    "ubyte": "Uint8",
+    "int": "Int32",
+    "uint": "Uint32",
+    "long": "Int64",
+    "double": "Float64",
+}
 _SCALARS = {name: struct.Struct("<" + code) for name, code in _CODES.items()}
 _unpack = struct.unpack_from
 
@@ -81,8 +89,7 @@ class Schema:
 
 
 def _prepend(builder: Any, kind: str, value: Any) -> None:
-    names = dict(bool="Bool", ubyte="Uint8", int="Int32", uint="Uint32", long="Int64", double="Float64")
-    getattr(builder, "Prepend" + names.get(kind, "UOffsetTRelative"))(value)
+    getattr(builder, "Prepend" + _WRITERS.get(kind, "UOffsetTRelative"))(value)
 
 
 class _Reader:

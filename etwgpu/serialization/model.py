@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from etwgpu.errors import FormatError, Unsupported
-from etwgpu.serialization import blob, checks, pte, sym
+from etwgpu.serialization import blob, checks, pte, sym, vulkan
 from etwgpu.serialization.blob import Blob
 from etwgpu.serialization.graph import Ref, TensorType
 from etwgpu.serialization.signature import Parameter, Signature, Tree
 
 # The named data that holds the Signature of a method without delegates.
 SIGNATURE_KEY = "etwgpu/signature/{}"
-_READERS = {blob.BACKEND_ID: blob.read}
 
 
 @dataclass
@@ -78,13 +77,16 @@ def _method(code: pte.Method, model: Model, decoded: dict[int, Blob]) -> Method:
     for position, call in enumerate(code.instructions):
         if not isinstance(call, pte.DelegateCall):
             continue
-        if call.backend not in _READERS:
+        if call.backend not in (blob.BACKEND_ID, vulkan.BACKEND_ID):
             raise Unsupported(
                 f"Method {code.name!r} has a delegate of the backend {call.backend!r}, which etwgpu cannot "
                 f"run. Export the model again with only WgpuPartitioner."
             )
+        tensors = [code.slots[slot] for slot in call.args]
+        dtypes = [tensor.type.dtype if isinstance(tensor, pte.Tensor) else None for tensor in tensors]
         if id(call.blob) not in decoded:
-            decoded[id(call.blob)] = found = _READERS[call.backend](call.blob)
+            ours = call.backend == blob.BACKEND_ID
+            decoded[id(call.blob)] = found = blob.read(call.blob) if ours else vulkan.read(call.blob, dtypes)
             model.named |= found.data
             for stored in [*found.graph.constants, *(state for state in found.graph.states if state.key)]:
                 _check_data(model, stored.key, stored.type)  # type: ignore[attr-defined]

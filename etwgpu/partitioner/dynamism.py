@@ -1,0 +1,59 @@
+"""Keeps ExecuTorch's passes from fixing dynamic sizes, or says so where they do."""
+
+import itertools
+import warnings
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+_aten = torch.ops.aten
+
+
+def _split_with_sizes(x: torch.Tensor, sizes: list[Any], dim: int = 0) -> list[torch.Tensor]:
+    ends = itertools.pairwise([0, *itertools.accumulate(sizes)])
+    return [_aten.slice.Tensor(x, dim, start, end) for start, end in ends]
+
+
+def without_splits(program: ExportedProgram) -> ExportedProgram:
+    """The edge verifier takes the `len` of a split's first piece, which fixes a dynamic dimension 0."""
+    pieces = (
+        node.meta.get("val") for node in program.graph.nodes if "split" in node.name or "chunk" in node.name
+    )
+    firsts = [value[0] for value in pieces if isinstance(value, list | tuple) and value]
+    if not any(
+        isinstance(size, torch.SymInt) for first in firsts for size in getattr(first, "shape", ())[:1]
+    ):
+        return program
+    family = {
+        op: how
+        for op, how in torch.export.default_decompositions().items()
+        if "split" in str(op) or "chunk" in str(op)
+    }
+    family[_aten.split.Tensor] = torch._decomp.decomposition_table[_aten.split.Tensor]
+    return program.run_decompositions(family | {_aten.split_with_sizes.default: _split_with_sizes})
+
+
+def dynamic_inputs(program: ExportedProgram) -> dict[str, torch.SymInt]:
+    shapes = {
+        node.name: getattr(node.meta.get("val"), "shape", ())
+        for node in program.graph.find_nodes(op="placeholder")
+    }
+    sizes = {
+        f"dimension {d} of {name}": size for name, shape in shapes.items() for d, size in enumerate(shape)
+    }
+    return {
+        what: size
+        for what, size in sizes.items()
+        if isinstance(size, torch.SymInt) and size.node.expr.free_symbols
+    }
+
+
+def warn_of_fixed(sizes: dict[str, torch.SymInt]) -> None:
+    for what, size in sizes.items():
+        if size.node.expr.is_Integer:
+            warnings.warn(
+                f"ExecuTorch fixed {what} at {size.node.expr}, though it was exported as dynamic. "
+                f"It does so for the length of a map or an LSTM, for example.",
+                stacklevel=2,
+            )
