@@ -5,6 +5,8 @@ import os
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import filterfalse
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -21,7 +23,6 @@ SPIN_SECONDS = 0.02
 BYTES_PER_THREAD = 1 << 20
 COPY_THREADS = min((os.cpu_count() or 1) // 2, 8)
 
-api: Any
 if KNOWN:
     from wgpu.backends.wgpu_native import _api as api
 
@@ -30,6 +31,7 @@ if KNOWN:
     checked = api.libf
 
 _copiers = ThreadPoolExecutor(max(COPY_THREADS, 1), "etwgpu-copy")
+_settled = attrgetter("status")
 
 
 def make_driver(gpu: wgpu.GPUDevice, software: bool) -> Driver:
@@ -156,7 +158,7 @@ class Native(Driver):
 
     def map(self, buffer: Any) -> _Ticket:
         ticket = _Ticket(self._submission)
-        self._tickets = [ticket, *(other for other in self._tickets if not other.status)]
+        self._tickets = [ticket, *filterfalse(_settled, self._tickets)]
         self._request.callback = ffi.cast("WGPUBufferMapCallback", ticket.callback)
         mode = lib.WGPUMapMode_Read if buffer.usage == DOWNLOAD else lib.WGPUMapMode_Write
         try:

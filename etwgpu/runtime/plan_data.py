@@ -39,6 +39,7 @@ def to_json(plan: Plan) -> Json:
         "checks": list(map(check, plan.checks)),
         "guards": list(map(row, plan.guards)),
         "faults": list(map(check, plan.faults)),
+        "problems": plan.problems,
         "rows": table.rows,
     }
 
@@ -51,7 +52,8 @@ def from_json(data: Json) -> Plan:
             return Readback(**s)
         sizes = {name: size(s[name]) for name in ("groups", "flops", "traffic")}
         lists = {"params": tuple(map(size, s["params"])), "buffers": tuple(s["buffers"])}
-        return Dispatch(**s | sizes | lists | {"nodes": tuple(s["nodes"])})
+        fields: Json = s | sizes | lists | {"nodes": tuple(s["nodes"])}
+        return Dispatch(**fields)
 
     def port(p: Json) -> Any:
         if "dtype" in p:
@@ -72,4 +74,5 @@ def from_json(data: Json) -> Plan:
         checks=list(map(check, data["checks"])),
         guards=list(map(size, data["guards"])),
         faults=list(map(check, data["faults"])),
+        problems=data["problems"],
     )

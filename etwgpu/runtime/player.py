@@ -117,7 +117,7 @@ class Player:
     @property
     def gpu_bytes(self) -> int:
         """Without what the store holds."""
-        return self._params.size + sum(self._buffers[i].size for i in self._private)
+        return sum(buffer.size for buffer in (self._params, *(self._buffers[i] for i in self._private)))
 
     def start(
         self,

@@ -1,5 +1,6 @@
 """Mapped buffers through which a call's inputs go up and its results come down."""
 
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -101,6 +102,9 @@ class Slot:
             self._encoded = driver.encode(commands)
 
     def receive(self, downloads: Sequence[Piece]) -> None:
+        # New arrays take their page faults now, while the GPU is still busy.
+        for _, out in downloads:
+            out[:: mmap.PAGESIZE] = 0
         self._down.wait()
         for (buffer, offset), (_, out) in zip(self._down.places, downloads, strict=True):
             self._driver.get(buffer, offset, out)
