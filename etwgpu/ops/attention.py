@@ -32,7 +32,9 @@ def attend(
         for x, tail in ((q, (q.shape[-2], depth)), (k, (keys, depth)), (v, (keys, v.shape[-1])))
     )
     if mask is not None:
-        mask = (where(mask, 0.0, -math.inf) if mask.dtype is BOOL else mask.widen()).expand(*q.shape[:-1], keys)
+        mask = (where(mask, 0.0, -math.inf) if mask.dtype is BOOL else mask.widen()).expand(
+            *q.shape[:-1], keys
+        )
     if scale is None and isinstance(depth, int):
         scale = max(depth, 1) ** -0.5
     heads_fit = all(isinstance(size, int) and 0 < size <= MAX_HEAD for size in (depth, v.shape[-1]))
@@ -43,7 +45,9 @@ def attend(
     scores = scores * (build((), lambda: expr.of(depth, q.dtype).call("rsqrt")) if scale is None else scale)
     scores = scores if mask is None else scores + mask
     if causal is not None:
-        scores = where(build(scores.shape[-2:], lambda i, j: expr.of(j <= i + causal, BOOL)), scores, -math.inf)
+        scores = where(
+            build(scores.shape[-2:], lambda i, j: expr.of(j <= i + causal, BOOL)), scores, -math.inf
+        )
     peak = reduce("max", scores, [-1])
     weights = (scores - peak).call("exp")
     return matmul(where(peak.eq(-math.inf), blind, weights / reduce("add", weights, [-1])), v)

@@ -1,5 +1,6 @@
 """Runs a graph's nodes through the registry."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -9,8 +10,10 @@ import numpy as np
 from etwgpu.errors import FormatError, Unsupported
 from etwgpu.ops import registry, shapes
 from etwgpu.ops.dtypes import F32, kind
+from etwgpu.ops.primitives import ITEMS
 from etwgpu.ops.tensor import Constant, Input, State, Tensor, full
 from etwgpu.serialization import graph as stored
+from etwgpu.serialization import sym
 from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.graph import Graph, Ref, TensorType
 from etwgpu.serialization.sym import Size
@@ -42,14 +45,25 @@ def refusal(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | No
     return None
 
 
-def lower(graph: Graph, data: Callable[[str], memoryview]) -> Lowered:
-    """The primitives of `graph`. Of `data`, only constants with one element are read."""
-    result = Lowered()
+def lower(graph: Graph, data: Callable[[str], memoryview], hints: Mapping[str, int] | None = None) -> Lowered:
+    """The primitives of `graph`. Of `data`, only constants with one element are read.
+
+    `hints` replaces the typical values of symbols.
+    """
+    result, typical = Lowered(), hints or {}
+    ITEMS.set((f"item{n}", typical.get(f"item{n}")) for n in itertools.count())
+
+    def hinted(size: Size) -> Size:
+        return sym.substitute(size, lambda a: sym.symbol(a.name, a.lo, a.hi, typical.get(a.name, a.hint)))
+
     values: dict[int, Any] = {c.id: _constant(c, data) for c in graph.constants}
     values |= {s.id: State(s.type.shape, s.type.dtype, s.name, s.key) for s in graph.states}
     for argument in graph.inputs:
         type_ = argument.type
-        values[argument.id] = Input(type_.shape, type_.dtype) if isinstance(type_, TensorType) else type_
+        if isinstance(type_, TensorType):
+            values[argument.id] = Input(tuple(map(hinted, type_.shape)), type_.dtype)
+        else:
+            values[argument.id] = hinted(type_)
         result.inputs.append(values[argument.id])
 
     def resolve(value: Any) -> Any:
@@ -57,6 +71,8 @@ def lower(graph: Graph, data: Callable[[str], memoryview]) -> Lowered:
             return [resolve(entry) for entry in value]
         if isinstance(value, Ref) and value.id not in values:
             raise FormatError(f"the graph uses value {value.id} before anything defines it")
+        if isinstance(value, sym.Sym):
+            return hinted(value)
         return values[value.id] if isinstance(value, Ref) else value
 
     for position, node in enumerate(graph.nodes):

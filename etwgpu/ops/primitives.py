@@ -1,8 +1,8 @@
 """The primitives beside `Map`. Each has a kernel template, which inlines its operands."""
 
-import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextvars import ContextVar
 
 from etwgpu.ops import expr, shapes
 from etwgpu.ops.dtypes import BOOL, F32, I32, I64, limits, widened
@@ -14,7 +14,8 @@ from etwgpu.serialization.sym import Size
 
 # One workgroup reduces a row. Longer rows than this are cut up where that fills the GPU.
 LONG_ROW = 1 << 15
-_items = itertools.count()
+# The next item's name, and its typical value if one is known. `lower` restarts it for each graph.
+ITEMS: ContextVar[Iterator[tuple[str, int | None]]] = ContextVar("items")
 
 
 class Primitive(Tensor):
@@ -49,7 +50,14 @@ class Attention(Primitive):
     """
 
     def __init__(
-        self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, causal: Size | None, blind: float
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        bias: Tensor | None,
+        scale: float,
+        causal: Size | None,
+        blind: float,
     ) -> None:
         super().__init__((*q.shape[:-1], v.shape[-1]), F32)
         self.q, self.k, self.v, self.bias = q, k, v, bias
@@ -63,7 +71,8 @@ class Attention(Primitive):
 
 def item(x: Tensor, lo: int = -sym.INT64_MAX - 1, hi: Size = sym.INT64_MAX, hint: int = 1) -> Size:
     """The one integer in `x` as a size. It is read back only if the host needs it."""
-    return sym.symbol(f"item{next(_items)}", lo, sym.high(hi), hint, x.reshape().to(I64).stored())
+    name, seen = next(ITEMS.get(iter([("item", None)])))
+    return sym.symbol(name, lo, sym.high(hi), hint if seen is None else seen, x.reshape().to(I64).stored())
 
 
 def identity(op: str, dtype: DType) -> Expr:

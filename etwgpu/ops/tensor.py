@@ -218,7 +218,10 @@ def pointwise(formula: Callable[..., Expr], *operands: Any) -> Tensor:
 
     def element(*index: Size) -> Expr:
         return formula(
-            *(x.at(*shapes.broadcast_index(index, x.shape, shape)) if isinstance(x, Tensor) else x for x in operands)
+            *(
+                x.at(*shapes.broadcast_index(index, x.shape, shape)) if isinstance(x, Tensor) else x
+                for x in operands
+            )
         )
 
     return build(shape, element)

@@ -18,6 +18,8 @@ class Options:
     outputs: tuple[int, ...] | None = None
     # Symbol values that the plan must be able to run, given after one of its guards failed.
     reach: tuple[tuple[str, int], ...] = ()
+    # The candidate to take for some of `Plan.problems`, in place of the first.
+    choices: tuple[tuple[str, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -129,3 +131,5 @@ class Plan:
     guards: list[Size] = field(default_factory=list)
     # Messages of errors found on the GPU. Their first `{}` is the offending value.
     faults: list[Check] = field(default_factory=list)
+    # The kernels that can be made in several ways, and in how many.
+    problems: dict[str, int] = field(default_factory=dict)

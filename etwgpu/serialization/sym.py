@@ -177,7 +177,9 @@ def polynomial(parts: Terms) -> Size:
     return made
 
 
-def symbol(name: str, lo: int = 0, hi: int | None = None, hint: int | None = None, source: Any = None) -> Size:
+def symbol(
+    name: str, lo: int = 0, hi: int | None = None, hint: int | None = None, source: Any = None
+) -> Size:
     """A dynamic size in `lo..hi`. `hint` is a typical value, which steers kernel choice."""
     hi = INT64_MAX if hi is None else hi
     hint = builtins.min(builtins.max(16 if hint is None else hint, lo), hi)

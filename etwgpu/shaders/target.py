@@ -18,3 +18,8 @@ class Target:
     browser: bool = False
     # A driver that runs on the CPU compiles slowly and gains nothing from large tiles.
     software: bool = False
+
+    @property
+    def page_bytes(self) -> int:
+        """A larger tensor is spread over several buffers of this size."""
+        return self.max_binding_bytes // 256 * 256

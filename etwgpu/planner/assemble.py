@@ -1,0 +1,178 @@
+"""Runs the planner's passes, and puts their results together."""
+
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from etwgpu import ops
+from etwgpu.errors import Unsupported
+from etwgpu.ops.dtypes import U32
+from etwgpu.ops.tensor import Constant, Input, Map, State, Tensor, variables
+from etwgpu.planner.flow import Flow
+from etwgpu.planner.fusion import Fusion, Group
+from etwgpu.planner.layout import layouts
+from etwgpu.planner.memory import Memory
+from etwgpu.planner.plan import Buffer, Check, Dispatch, Options, Plan, Port, Readback, Shader
+from etwgpu.planner.realize import realize
+from etwgpu.serialization import sym
+from etwgpu.serialization.graph import Graph
+from etwgpu.shaders.job import GENERATORS, Job, Kernel, Surroundings
+from etwgpu.shaders.storage import MAX_INDEX, Storage
+from etwgpu.shaders.target import Target
+
+# Expressions are walked recursively, and inlining nests them a few thousand calls deep.
+RECURSION = 10_000
+
+
+def plan(
+    graph: Graph, data: Callable[[str], memoryview], target: Target, options: Options | None = None
+) -> Plan:
+    """How to run `graph` on `target`. `data` gives the bytes of a weight."""
+    options = options or Options()
+    sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION))
+    return _Planner(ops.lower(graph, data, dict(options.reach)), target, options).plan()
+
+
+class _Planner:
+    def __init__(self, lowered: ops.Lowered, target: Target, options: Options) -> None:
+        self.lowered, self.target = lowered, target
+        wanted = range(len(lowered.outputs)) if options.outputs is None else options.outputs
+        self.outputs = [
+            x.stored() if isinstance(x, Tensor) else x for x in (lowered.outputs[n] for n in wanted)
+        ]
+        flow, self.in_place, staged = self._flow()
+
+        @cache
+        def pages(tensor: Tensor | None) -> int:
+            return (
+                1
+                if tensor is None
+                else -(-max(sym.typical(tensor.numel), 1) * tensor.dtype.itemsize // target.page_bytes)
+            )
+
+        stored = realize(flow, options.fuse, pages, target.max_bindings)
+        self.flow, fusion = flow, Fusion(flow, stored, options.fuse, pages, target.max_bindings)
+        orders, strides = layouts(fusion)
+        self.storages: dict[Tensor, Storage] = {
+            s: Storage.of(s.dtype, s.shape, target) for s in lowered.updates
+        }
+        self.storages |= {copy: self.storages[state] for copy, state in self.in_place.items()}
+        for tensor in flow.tensors:
+            if (shared := getattr(tensor, "overwrites", None)) is not None:
+                self.storages[tensor] = self.storages[shared]
+            elif tensor in stored and tensor not in self.storages:
+                self.storages[tensor] = Storage.of(tensor.dtype, tensor.shape, target, orders[tensor])
+        # States change last of all, once nothing reads their old values any more.
+        self.groups = fusion.groups
+        for state, value in staged.items():
+            copy = value.stored()
+            self.storages[copy], strides[copy] = self.storages[state], strides[value]
+            self.groups.append(Group(copy.shape, [copy], {copy: variables(copy.shape)}, [copy], frozenset()))
+        status = Storage.of(U32, (4,), target)
+        self.around = Surroundings(
+            target, options.split, self.storages, strides, status, dict(options.choices)
+        )
+
+    def _flow(self) -> tuple[Flow, dict[Tensor, State], dict[State, Tensor]]:
+        """Also the copies of states that can be the states themselves, and the other states' new values."""
+        updates = self.lowered.updates
+        results = [x for x in self.outputs if isinstance(x, Tensor)]
+        sizes = [x for x in self.outputs if isinstance(x, sym.Sym)]
+        sizes += [size for r in self.lowered.requirements for size in (r.condition, *r.values)]
+        in_place: dict[Tensor, State] = {}
+        for state, update in updates.items():
+            copy = getattr(update, "overwrites", None)
+            if isinstance(copy, Map) and copy.body is state.at(*variables(state.shape)):
+                if copy.order == tuple(range(state.rank)) and copy.shape == state.shape:
+                    in_place[copy] = state
+        if in_place:
+            readers = Flow([*results, *updates.values()], sizes, set(), {}).consumers
+            taken = set(updates.values())
+            in_place = {c: s for c, s in in_place.items() if readers[s] == [c] and s not in taken}
+        direct = set(in_place.values())
+        staged = {state: value.stored() for state, value in updates.items() if state not in direct}
+        results += [staged.get(state, value) for state, value in updates.items()]
+        return Flow(results, sizes, set(in_place), self.lowered.origins), in_place, staged
+
+    def _fixed(self) -> dict[Storage, Buffer]:
+        fixed = {self.around.status: Buffer("status", 16)}
+        handed_out = {*self.flow.items, *(x for x in self.outputs if isinstance(x, Tensor))}
+        for tensor, storage in self.storages.items():
+            if isinstance(tensor, Constant):
+                fixed[storage] = Buffer("weight", storage.nbytes, tensor.key)
+            elif isinstance(tensor, State):
+                fixed[storage] = Buffer("state", storage.nbytes, tensor.key, name=tensor.name)
+            elif isinstance(tensor, Input) or tensor in handed_out:
+                fixed[storage] = Buffer("input" if isinstance(tensor, Input) else "output", storage.nbytes)
+        return fixed
+
+    def _kernels(self, fixed: Mapping[Storage, Buffer]) -> dict[Group, list[Kernel]]:
+        """Readers come first, so that each group knows which of its members anybody loads."""
+        needed = {storage for storage, buffer in fixed.items() if buffer.kind in ("output", "state")}
+        kernels: dict[Group, list[Kernel]] = {}
+        for group in reversed(self.groups):
+            root = group.roots[0]
+            written = [t for t in group.stored if self.storages[t] in needed and t.numel != 0]
+            if written:
+                job = Job(self.around, group.space, group.roots, group.members, written)
+                kernels[group] = GENERATORS[type(root)](root, job)
+                needed.update(storage for kernel in kernels[group] for storage in kernel.storages)
+        return {group: kernels.get(group, []) for group in self.groups}
+
+    def plan(self) -> Plan:
+        fixed = self._fixed()
+        kernels = self._kernels(fixed)
+        at_load = {group for group in kernels if group.roots[0] in self.flow.constant}
+        setup = [kernel for group in kernels if group in at_load for kernel in kernels[group]]
+        steps = [kernel for group in kernels if group not in at_load for kernel in kernels[group]]
+        memory = Memory(setup, steps, fixed, self.target.page_bytes)
+        result = Plan(self.target.page_bytes, memory.buffers)
+        shaders: dict[Shader, int] = {}
+        for group, made in kernels.items():
+            nodes = self._nodes(group)
+            for kernel in made:
+                writes = tuple(w for s, w in zip(kernel.storages, kernel.writes) for _ in range(s.pages))
+                if len(writes) > self.target.max_bindings:
+                    raise Unsupported(
+                        f"a {kernel.label} kernel needs {len(writes)} buffers, more than the device binds"
+                    )
+                shader = shaders.setdefault(Shader(kernel.source, writes, kernel.trusted), len(shaders))
+                buffers = tuple(page for storage in kernel.storages for page in memory.pages(storage))
+                traffic = sym.total(storage.nbytes for storage in kernel.storages)
+                step = Dispatch(
+                    shader, buffers, kernel.params, kernel.groups, kernel.label, nodes, kernel.flops, traffic
+                )
+                (result.setup if group in at_load else result.steps).append(step)
+            for item in (t for t in group.stored if t in self.flow.items):
+                result.steps.append(Readback(self.flow.items[item], memory.pages(self.storages[item])[0]))
+        used = dict.fromkeys(storage for kernel in steps for storage in kernel.storages)
+
+        def port(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return value
+            unread = isinstance(value, Input) and self.storages.get(value) not in used
+            return Port(value.dtype, value.shape, () if unread else memory.pages(self.storages[value]))
+
+        result.shaders = list(shaders)
+        result.inputs, result.outputs = list(map(port, self.lowered.inputs)), list(map(port, self.outputs))
+        checks = {
+            r.condition: Check(r.condition, r.message, r.values) for r in reversed(self.lowered.requirements)
+        }
+        result.checks = list(reversed(checks.values()))
+        room = (s.nbytes <= min(s.pages * self.target.page_bytes, MAX_INDEX * s.dtype.itemsize) for s in used)
+        result.guards = [guard for guard in dict.fromkeys([*room, *self.around.guards]) if guard != 1]
+        if 0 in result.guards:
+            raise Unsupported("a loop is longer than this software driver runs; use a real GPU")
+        result.faults = [Check(0, message, (size,)) for message, size in self.around.faults]
+        result.problems = self.around.problems
+        return result
+
+    def _nodes(self, group: Group) -> tuple[int, ...]:
+        """The graph nodes whose work a group does, those inlined into it included."""
+        seen, stack = set(group.stored), list(group.stored)
+        while stack:
+            fresh = [t for t in stack.pop().operands if t not in seen and t not in self.storages]
+            seen.update(fresh)
+            stack += fresh
+        return tuple(sorted({self.lowered.origins[t] for t in seen if t in self.lowered.origins}))

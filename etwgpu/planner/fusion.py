@@ -1,0 +1,156 @@
+"""Groups the stored tensors into kernels.
+
+A Map joins the latest kernel that it depends on if it needs, of that kernel, only the values that
+a thread has at hand. So it becomes an epilogue, and what it consumed need never be written.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from etwgpu.ops import shapes
+from etwgpu.ops.expr import Expr, Index
+from etwgpu.ops.primitives import Reduce
+from etwgpu.ops.tensor import Map, Tensor, bind, variables
+from etwgpu.planner.flow import Flow, is_view
+from etwgpu.planner.realize import Loads, loads_of
+from etwgpu.serialization import sym
+from etwgpu.shaders.job import WITH_EPILOGUE
+
+MAX_MEMBERS = 256
+
+
+@dataclass(eq=False)
+class Group:
+    """See `Job`. `members` includes inlined Maps, which count only once a stored one needs them."""
+
+    space: Index
+    roots: list[Tensor]
+    members: dict[Tensor, Index]
+    stored: list[Tensor]
+    loads: Loads
+    # The stored members that a later kernel may read.
+    open: set[Tensor] = field(default_factory=set)
+
+
+class Fusion:
+    def __init__(
+        self, flow: Flow, stored: set[Tensor], fuse: bool, pages: Callable[[Tensor | None], int], limit: int
+    ) -> None:
+        self.flow, self.stored, self.pages, self.limit = flow, stored, pages, limit
+        self.groups: list[Group] = []
+        self.home: dict[Tensor, Group] = {}
+        self._loads: dict[Tensor, Loads] = {}
+        # Twice the number of the last group that a tensor needs, plus one if a read-back follows.
+        self._ready: dict[Tensor, int] = {}
+        # Inlined members that are the only way to what they read of their group.
+        self._exclusive: set[Tensor] = set()
+        for tensor in flow.tensors:
+            if flow.is_leaf(tensor):
+                self._ready[tensor] = -1
+                continue
+            loads_of(flow, tensor, stored, self._loads)
+            ready = self._ready[tensor] = max(self._moments(tensor), default=-1)
+            joined = fuse and ready % 2 == 0 and self._join(tensor, self.groups[ready // 2], ready)
+            if tensor in stored and not joined:
+                self._open_group(tensor)
+
+    def _moments(self, tensor: Tensor) -> Iterator[int]:
+        yield from (self._moment(operand, tensor) for operand in self.flow.operands(tensor))
+        yield from (self._ready[item] + 1 for item in self.flow.awaits[tensor])
+
+    def _moment(self, operand: Tensor, reader: Tensor) -> int:
+        at_load = operand in self.flow.constant and reader not in self.flow.constant
+        return -1 if at_load else self._ready[operand]
+
+    def _open_group(self, root: Tensor) -> None:
+        space = root.source.shape if isinstance(root, Reduce) else root.shape
+        group = Group(space, [root], {root: variables(root.shape)}, [root], self._loads[root], {root})
+        self._ready[root], self.home[root] = 2 * len(self.groups), group
+        self.groups.append(group)
+
+    def _join(self, tensor: Tensor, group: Group, moment: int) -> bool:
+        first = group.roots[0]
+        inner = [t for t in tensor.operands if self._moment(t, tensor) == moment]
+        full = len(group.members) >= MAX_MEMBERS
+        if full or type(first) not in WITH_EPILOGUE or any(t not in group.members for t in inner):
+            return False
+        position = None
+        if isinstance(tensor, Map):
+            position = _position(tensor, group)
+        elif isinstance(tensor, Reduce) and isinstance(first, Reduce) and tensor.dims == first.dims:
+            same_rows = tensor.source.shape == group.space and group.members[inner[0]] == variables(
+                group.space
+            )
+            position = variables(tensor.shape) if same_rows else None
+        if position is None:
+            return False
+
+        own = {t for t in self._loads[tensor] if t is not None and t in group.members}
+        exclusive = all(self._only_reader(t) for t in inner)
+        # Storing this instead of what it reads costs nothing, and spares its readers the work.
+        free = exclusive and not is_view(tensor)
+        free = free and any(
+            t.numel == tensor.numel and t.dtype.itemsize >= tensor.dtype.itemsize for t in own
+        )
+        if tensor in self.stored or free:
+            loads = group.loads | (self._loads[tensor] - own)
+            still_open = {t for t in group.open if not self._used_up(t, group, tensor)} | {tensor}
+            if sum(map(self.pages, loads | still_open)) <= self.limit:
+                group.loads, group.open = loads, still_open
+                group.stored.append(tensor)
+                group.roots += [tensor] * isinstance(tensor, Reduce)
+                self.stored.add(tensor)
+            elif tensor in self.stored:
+                return False
+        self._exclusive.update([tensor] * exclusive)
+        group.members[tensor], self.home[tensor] = position, group
+        return True
+
+    def _only_reader(self, operand: Tensor) -> bool:
+        alone = len(self.flow.consumers[operand]) == 1 and operand not in self.flow.results
+        return alone and (operand in self.stored or operand in self._exclusive)
+
+    def _used_up(self, member: Tensor, group: Group, joining: Tensor) -> bool:
+        """Whether every path from `member` ends in a stored member of the group."""
+        return member not in self.flow.results and all(
+            reader is joining
+            or (reader in group.members and (reader in self.stored or self._used_up(reader, group, joining)))
+            for reader in self.flow.consumers[member]
+        )
+
+
+def _position(tensor: Map, group: Group) -> Index | None:
+    """The element of `tensor` for each index of the group, if it reads the members only there."""
+    reads = [read for read in tensor.reads if read.detail in group.members]
+    own = variables(tensor.shape)
+    if tensor.body is reads[0] and _is_reshape(tensor):
+        return shapes.reindex(group.members[reads[0].detail], reads[0].detail.shape, tensor.shape)
+    candidates = [_inverse(read, tensor.shape, group.members[read.detail]) for read in reads]
+    if isinstance(group.roots[0], Reduce) and tensor.shape == group.space:
+        candidates.insert(0, own)
+    for index in dict.fromkeys(candidates):
+        if index is not None:
+            moved = bind(tensor.shape, index)
+            found = ([sym.substitute(i, sym.of, moved) for i in read.sizes] for read in reads)
+            if all(tuple(at) == group.members[read.detail] for at, read in zip(found, reads)):
+                return index
+    return None
+
+
+def _is_reshape(view: Map) -> bool:
+    source = view.body.detail
+    if source.numel != view.numel or view.shape == source.shape:
+        return False
+    return bool(view.body.sizes == shapes.reindex(variables(view.shape), view.shape, source.shape))
+
+
+def _inverse(read: Expr, shape: Index, position: Index) -> Index | None:
+    """The index at which a tensor of `shape` makes `read` at `position`, if that only permutes."""
+    own = variables(shape)
+    pairs = [(i, at) for i, size, at in zip(read.sizes, read.detail.shape, position) if size != 1]
+    sizes = [size for size in read.detail.shape if size != 1]
+    if len(dict(pairs)) != len(pairs) or set(dict(pairs)) != set(own) - {0}:
+        return None
+    if any(shape[own.index(i)] != size for (i, _), size in zip(pairs, sizes)):
+        return None
+    return tuple(dict(pairs).get(i, 0) for i in own)

@@ -1,0 +1,76 @@
+"""The order of each tensor's dimensions in memory. A Map takes it over from what it reads.
+
+So the result of a convolution, a matrix product with a column for each channel, keeps the tensors
+after it channels-last, and no transposition is ever stored.
+"""
+
+from collections.abc import Sequence
+
+from etwgpu.ops.primitives import Reduce
+from etwgpu.ops.tensor import Map, Tensor, variables
+from etwgpu.planner.fusion import Fusion
+from etwgpu.serialization import sym
+from etwgpu.serialization.sym import Size
+
+Strides = Sequence[float]
+
+
+def layouts(fusion: Fusion) -> tuple[dict[Tensor, tuple[int, ...]], dict[Tensor, Strides]]:
+    """The order of each stored tensor, and the typical strides of every tensor."""
+    orders: dict[Tensor, tuple[int, ...]] = {}
+    strides: dict[Tensor, Strides] = {}
+    for tensor in fusion.flow.tensors:
+        order = tuple(range(tensor.rank))
+        if isinstance(tensor, Map) and tensor.order is not None:
+            order = tensor.order
+        elif isinstance(tensor, Map | Reduce) and tensor.operands:
+            found = (
+                strides[tensor.source] if isinstance(tensor, Reduce) else _inherited(tensor, fusion, strides)
+            )
+            strides[tensor], order = found, tuple(sorted(order, key=lambda dim: -found[dim]))
+        if tensor in fusion.stored or tensor not in strides:
+            orders[tensor], strides[tensor] = order, _dense(tensor, order)
+    return orders, strides
+
+
+def _value(size: Size, step: dict[sym.Atom | None, int]) -> int:
+    # A dynamic size counts as two at least: a size of one would hide its place in the order.
+    return int(
+        sym.substitute(size, lambda atom: step.get(atom, 0) if atom.op == "index" else max(atom.hint, 2))
+    )
+
+
+def _dense(tensor: Tensor, order: Sequence[int]) -> Strides:
+    strides, stride = [0] * tensor.rank, 1
+    for dim in reversed(order):
+        strides[dim], stride = stride, stride * max(_value(tensor.shape[dim], {}), 1)
+    return strides
+
+
+def _inherited(tensor: Map, fusion: Fusion, strides: dict[Tensor, Strides]) -> Strides:
+    def weight(operand: Tensor) -> tuple[int, bool, bool]:
+        fused = tensor in fusion.home and fusion.home.get(operand) is fusion.home[tensor]
+        return _value(operand.numel, {}) * (operand not in fusion.flow.constant), fused, operand.rank > 1
+
+    read = max(tensor.reads, key=lambda read: weight(read.detail))
+    result = [0.0] * tensor.rank
+    for dim, variable in reversed(list(enumerate(variables(tensor.shape)))):
+        atom, extent = sym.as_atom(variable), _value(tensor.shape[dim], {})
+        moving = [
+            (i, stride) for i, stride in zip(read.sizes, strides[read.detail]) if atom in sym.indices(i)
+        ]
+        for step in (1, max(extent - 1, 1)):
+            distance = sum((_value(i, {atom: step}) - _value(i, {})) * stride for i, stride in moving)
+            result[dim] = result[dim] or abs(distance) / step
+        if not result[dim] and read.detail.rank == tensor.rank and _is_gathered(read.sizes[dim]):
+            result[dim] = strides[read.detail][dim]
+        if not result[dim]:
+            # Nothing in memory moves with it, so it goes just outside the next dimension.
+            result[dim] = (
+                result[dim + 1] * _value(tensor.shape[dim + 1], {}) if dim + 1 < tensor.rank else 0.5
+            )
+    return result
+
+
+def _is_gathered(index: Size) -> bool:
+    return any(atom.source is not None for atom in sym.indices(index))

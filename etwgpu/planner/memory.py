@@ -1,0 +1,78 @@
+"""Gives every storage its buffers. Activations share a pool by lifetime."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from etwgpu.planner.plan import Buffer
+from etwgpu.serialization import sym
+from etwgpu.serialization.sym import Size
+from etwgpu.shaders.job import Kernel
+from etwgpu.shaders.storage import Storage
+
+
+class Memory:
+    """`fixed` describes the storages that are not scratch, each as one buffer of any size."""
+
+    def __init__(
+        self,
+        setup: Sequence[Kernel],
+        steps: Sequence[Kernel],
+        fixed: Mapping[Storage, Buffer],
+        page_bytes: int,
+    ) -> None:
+        self.buffers: list[Buffer] = []
+        self._page_bytes = page_bytes
+        self._fixed = dict(fixed) | _derived(setup, fixed)
+        self._pages: dict[Storage, tuple[int, ...]] = {}
+        lives: dict[Storage, tuple[int, int]] = {}
+        for moment, kernel in enumerate(steps):
+            for storage in kernel.storages:
+                if storage not in self._fixed:
+                    lives[storage] = (lives.get(storage, (moment,))[0], moment)
+        self._pool(lives)
+
+    def pages(self, storage: Storage) -> tuple[int, ...]:
+        """The positions of its buffers."""
+        if storage not in self._pages:
+            whole, first = self._fixed[storage], len(self.buffers)
+            for page, nbytes in enumerate(self._sizes(storage)):
+                self.buffers.append(replace(whole, nbytes=nbytes, offset=page * self._page_bytes))
+            self._pages[storage] = tuple(range(first, len(self.buffers)))
+        return self._pages[storage]
+
+    def _sizes(self, storage: Storage) -> list[Size]:
+        if storage.pages == 1:
+            return [storage.nbytes]
+        page = self._page_bytes
+        return [sym.clamp(storage.nbytes - n * page, 0, page) for n in range(storage.pages)]
+
+    def _pool(self, lives: Mapping[Storage, tuple[int, int]]) -> None:
+        """From the largest page down, each takes the first buffer that is free for its whole life."""
+        wanted = [(size, storage) for storage in lives for size in self._sizes(storage)]
+        busy: list[int] = []
+        sizes: list[dict[Size, None]] = []
+        for size, storage in sorted(wanted, key=lambda entry: -sym.typical(entry[0])):
+            first, last = lives[storage]
+            # A buffer that grows after a read-back loses its contents, so it is not shared.
+            late = any(atom.source is not None for atom in sym.symbols(size))
+            moments = -1 if late else (2 << last) - (1 << first)
+            slot = next((n for n, taken in enumerate(busy) if not taken & moments), len(busy))
+            if slot == len(busy):
+                busy.append(0)
+                sizes.append({})
+            busy[slot] |= moments
+            sizes[slot][size] = None
+            self._pages[storage] = (*self._pages.get(storage, ()), slot)
+        self.buffers += [Buffer("scratch", functools.reduce(sym.max, held)) for held in sizes]
+
+
+def _derived(setup: Sequence[Kernel], fixed: Mapping[Storage, Buffer]) -> dict[Storage, Buffer]:
+    """What the load computes, keyed by how, so that equal contents have equal keys in every plan."""
+    keys = {storage: buffer.key for storage, buffer in fixed.items()}
+    for kernel in setup:
+        recipe = repr((kernel.source, [keys.get(storage) for storage in kernel.storages]))
+        digest = hashlib.sha256(recipe.encode()).hexdigest()[:32]
+        keys |= {s: f"{digest}.{n}" for n, s in enumerate(kernel.storages) if kernel.writes[n]}
+    return {s: Buffer("derived", s.nbytes, key) for s, key in keys.items() if s not in fixed}

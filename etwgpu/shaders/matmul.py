@@ -1,0 +1,110 @@
+"""The kernels of Matmul: a route for each range of the live row count."""
+
+import functools
+import operator
+from collections.abc import Callable
+
+from etwgpu.ops import expr, shapes
+from etwgpu.ops.expr import Expr, Index
+from etwgpu.ops.primitives import Matmul
+from etwgpu.serialization import sym
+from etwgpu.serialization.sym import Size
+from etwgpu.shaders import gemv, tiles
+from etwgpu.shaders.code import register, variable
+from etwgpu.shaders.job import Job, Kernel, generates
+from etwgpu.shaders.maps import each_element, lanes_of
+from etwgpu.shaders.module import Module
+from etwgpu.shaders.storage import Storage
+from etwgpu.shaders.tiles import Tile
+
+# Each route is a shader to compile, so one serves sizes that differ by this factor.
+ROUTE_SPAN = 8
+
+
+@generates(Matmul, epilogue=True)
+def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
+    rows = root.shape[-2]
+    kernels, floor = [], sym.low(rows) - 1
+    if floor < gemv.MAX_ROWS and (sym.high(rows) <= gemv.MAX_ROWS or root.shape[:-2] == ()):
+        kernels, floor = [gemv.gemv(root, job, rows <= gemv.MAX_ROWS)], gemv.MAX_ROWS
+    for tile, ceiling in _routes(root, job, floor):
+        kernels += _tiled(root, job, tile, floor, ceiling)
+        floor = ceiling
+    return kernels
+
+
+def _routes(root: Matmul, job: Job, floor: int) -> list[tuple[Tile, int]]:
+    """Tiles for row counts above `floor`, each with the largest count that it serves."""
+    *batch, rows, columns = root.shape
+    most, usual = sym.high(rows), max(sym.typical(rows), 1)
+    count, n, k = map(sym.typical, (sym.product(batch), columns, root.a.shape[-1]))
+    routes: list[tuple[Tile, int]] = []
+    samples = [usual * ROUTE_SPAN**power // ROUTE_SPAN for power in range(4)]
+    samples = [m for m in samples if max(floor, 15) < m <= most or m == usual > floor] or [min(most, 32)]
+    for m in samples if floor < most else ():
+        found = tiles.candidates(job.target, job.around.split, count, m, n, k)
+        tile = job.choose(f"matmul {root.a.dtype} {count}x{m}x{n}x{k}", found)
+        if routes and routes[-1][0] == tile:
+            routes.pop()
+        routes.append((tile, most if m == samples[-1] else m * 3))
+    return routes
+
+
+def _tiled(root: Matmul, job: Job, tile: Tile, floor: int, ceiling: int) -> list[Kernel]:
+    *batch, rows, columns = root.shape
+    when = (rows > floor) * (rows <= ceiling)
+    depth, batches = root.a.shape[-1], sym.product(batch)
+    steps = sym.ceil_div(depth, tile.k)
+    down, across = sym.ceil_div(rows, tile.m), sym.ceil_div(columns, tile.n)
+    share = sym.ceil_div(steps, tile.parts)
+    job.limit_loops(sym.where(when, share * (tile.k // 4 + 2), 0))
+    module = Module(job, tile.threads, batches * down * across * tile.parts, when)
+    vector = f"vec4<{register(root.dtype)}>"
+    module.declare(f"var<workgroup> stage: array<{vector}, {tile.vectors}>;")
+
+    def loader(name: str, side: Size, deep: bool, element: Callable[[Index, Size, Size], Expr]) -> None:
+        """Four terms of one row if `deep`, else one term of four rows. Terms past the end are zero."""
+        lines, terms = (side, tile.k // 4) if deep else (sym.ceil_div(side, 4), tile.k)
+        extents = {"batch": batches, "line": lines, "step": steps, "term": terms}
+        with module.function(name, returns=vector, **extents) as (code, (b, line, step, term)):
+            at = shapes.unflatten(b, batch)
+            pairs = [(line, term * 4 + n) if deep else (line * 4 + n, term) for n in range(4)]
+            values = [
+                expr.branch((i < side) * (k < depth), element(at, i, k).to(root.dtype), 0)
+                for i, k in ((i, step * tile.k + k) for i, k in pairs)
+            ]
+            code.line(f"return {vector}({', '.join(code.values(values))});")
+
+    deep_a, deep_b = gemv.along_depth(job, root, 0), gemv.along_depth(job, root, 1)
+    loader("load_a", rows, deep_a, lambda at, i, k: job.read(root.a, (*at, i, k)))
+    loader("load_b", columns, deep_b, lambda at, j, k: job.read(root.b, (*at, k, j)))
+
+    # Rows that the route never sees take no room.
+    partial = Storage.of(root.dtype, (tile.parts, *batch, sym.min(rows, ceiling), columns), job.target)
+    width = lanes_of(columns)
+    extents = {"part": tile.parts, "batch": batches, "row": rows, "column": columns // width}
+    totals = f"totals: {vector if width == 4 else register(root.dtype)}"
+    with module.function("finish", totals, **extents) as (code, (part, b, row, first)):
+        indices = [(*shapes.unflatten(b, batch), row, first * width + n) for n in range(width)]
+        values = [variable(f"totals[{n}]" if width == 4 else "totals", root.dtype) for n in range(width)]
+        if tile.parts > 1:
+            code.store({partial: [((part, *index), value) for index, value in zip(indices, values)]})
+        else:
+            code.store(job.results([(index, {root: value}) for index, value in zip(indices, values)]))
+
+    sizes = {"rows": rows, "columns": columns, "down": down, "across": across, "steps": steps, "share": share}
+    operands = [
+        ("a", tile.m, deep_a, rows, 0),
+        ("b", tile.n, deep_b, columns, tile.pitch(tile.m) * tile.k // 4),
+    ]
+    kernel = module.fill(
+        f"matmul {tile}", "matmul.wgsl", 2 * root.numel * depth,
+        tile=tile, vector=vector, width=width, operands=operands, deep_a=deep_a, deep_b=deep_b, **sizes,
+    )  # fmt: skip
+    if tile.parts == 1:
+        return [kernel]
+
+    def total(index: Index) -> Expr:
+        return functools.reduce(operator.add, (partial.load((part, *index)) for part in range(tile.parts)))
+
+    return [kernel, each_element(job, "matmul sum", total, when)]

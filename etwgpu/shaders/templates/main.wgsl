@@ -1,0 +1,11 @@
+@compute @workgroup_size({{ threads }})
+fn main(
+    @builtin(workgroup_id) cell: vec3u,
+    @builtin(num_workgroups) grid: vec3u,
+    @builtin(local_invocation_index) thread_number: u32,
+) {
+    let group = i32(cell.x + cell.y * grid.x);
+    let thread = i32(thread_number);
+    if (group >= {{ groups }}) { return; }
+{{ body }}
+}

@@ -1,0 +1,141 @@
+# set wide, tall = tile.n // tile.tn, tile.m // tile.tm
+# set quads, lanes = tile.k // 4, [wide, tile.lanes] | min
+    let first_b = group % {{ size(across) }} * {{ tile.n }};
+    let first_a = group / {{ size(across) }} % {{ size(down) }} * {{ tile.m }};
+    let part = group / {{ size(across * down) }} % {{ tile.parts }};
+    let batch = group / {{ size(across * down * tile.parts) }};
+    let start = part * {{ size(share) }};
+    let stop = min(start + {{ size(share) }}, {{ size(steps) }});
+
+    // Neighbouring threads form a compact block of results, so that they share their operands.
+    let x = i32(thread_number % {{ lanes }}u + thread_number / {{ lanes * tall }}u % {{ wide // lanes }}u * {{ lanes }}u);
+    let y = i32(thread_number / {{ lanes }}u % {{ tall }}u);
+    let slice = i32(thread_number / {{ wide * tall }}u);
+# for i in range(tile.tm)
+#   for j in range(tile.tn // 4)
+    var total{{ i }}_{{ j }}: {{ vector }};
+#   endfor
+# endfor
+
+    // The stage holds blocks of four rows by four terms, as four vectors that lie as in memory.
+    // Rows past the edge repeat the last one, and their results are dropped.
+# for name, side, deep, extent, base in operands
+#   for n in range(0, side * quads, tile.threads)
+#     set id, per = name ~ n, quads if deep else side // 4
+    let slot_{{ id }} = (thread_number + {{ n }}u) % {{ side * quads }}u;
+#     if deep
+    let term_{{ id }} = i32(slot_{{ id }} % {{ per }}u);
+    let line_{{ id }} = min(first_{{ name }} + i32(slot_{{ id }} / {{ per }}u), {{ size(extent - 1) }});
+    let home_{{ id }} = {{ base }} + term_{{ id }} * {{ tile.pitch(side) }}
+        + i32(slot_{{ id }} / {{ per }}u % 4u * {{ side // 4 + 1 }}u + slot_{{ id }} / {{ per * 4 }}u);
+#     else
+    let term_{{ id }} = i32(slot_{{ id }} / {{ per }}u);
+    let line_{{ id }} = min(first_{{ name }} / 4 + i32(slot_{{ id }} % {{ per }}u), {{ size((extent - 1) // 4) }});
+    let home_{{ id }} = {{ base }} + term_{{ id }} / 4 * {{ tile.pitch(side) }}
+        + term_{{ id }} % 4 * {{ side // 4 + 1 }} + i32(slot_{{ id }} % {{ per }}u);
+#     endif
+    var next_{{ id }}: {{ vector }};
+#   endfor
+# endfor
+
+# macro fetch(step)
+        if ({{ step }} < stop) {
+#   for name, side, deep, extent, base in operands
+#     for n in range(0, side * quads, tile.threads)
+            next_{{ name ~ n }} = load_{{ name }}(batch, line_{{ name ~ n }}, {{ step }}, term_{{ name ~ n }});
+#     endfor
+#   endfor
+        }
+# endmacro
+
+# macro multiply(quad)
+#   for name, side, deep, extent, base in operands
+#     set blocks, threads, own = (tile.tm // 4, tall, "y") if name == "a" else (tile.tn // 4, wide, "x")
+            let from_{{ name }} = side + {{ base }} + ({{ quad }} + slice) * {{ tile.pitch(side) }} + {{ own }};
+#     for n in range(4 * blocks)
+            let {{ name ~ n }} = stage[from_{{ name }} + {{ n % 4 * (side // 4 + 1) + n // 4 * threads }}];
+#     endfor
+#   endfor
+#   for j in range(tile.tn // 4)
+#     for k in range(4)
+            let b{{ j }}_{{ k }} = {% if deep_b %}{{ vector }}({% for n in range(4) %}b{{ 4 * j + n }}[{{ k }}], {% endfor %}){% else %}b{{ 4 * j + k }}{% endif %};
+#     endfor
+#   endfor
+#   for i in range(tile.tm)
+#     for k in range(4)
+#       set a = "a%d[%d]" % ((i, k) if deep_a else (i - i % 4 + k, i % 4))
+#       for j in range(tile.tn // 4)
+#         if vector == "vec4<f32>"
+            total{{ i }}_{{ j }} = fma(vec4f({{ a }}), b{{ j }}_{{ k }}, total{{ i }}_{{ j }});
+#         else
+            total{{ i }}_{{ j }} += {{ a }} * b{{ j }}_{{ k }};
+#         endif
+#       endfor
+#     endfor
+#   endfor
+# endmacro
+
+# macro deliver(row, column, value)
+#   if width == 4
+    if ({{ row }} < {{ size(rows) }} && {{ column }} < {{ size(columns) }}) {
+        finish(part, batch, {{ row }}, ({{ column }}) >> 2u, {{ value }});
+    }
+#   else
+    for (var n = 0; n < 4 && {{ row }} < {{ size(rows) }} && {{ column }} + n < {{ size(columns) }}; n++) {
+        let four = {{ value }};
+        finish(part, batch, {{ row }}, {{ column }} + n, four[n]);
+    }
+#   endif
+# endmacro
+
+{{ fetch("start") }}
+    for (var step = start; step < stop; step++) {
+        let side = (step & {{ tile.buffers - 1 }}) * {{ tile.stage }};
+# for name, side, deep, extent, base in operands
+#   for n in range(0, side * quads, tile.threads)
+#     if n + tile.threads > side * quads
+        if (thread < {{ side * quads - n }}) { stage[side + home_{{ name ~ n }}] = next_{{ name ~ n }}; }
+#     else
+        stage[side + home_{{ name ~ n }}] = next_{{ name ~ n }};
+#     endif
+#   endfor
+# endfor
+        workgroupBarrier();
+        // The next step's loads are under way while this one multiplies.
+{{ fetch("step + 1") }}
+# if tile.unroll
+#   for quad in range(0, quads, tile.slices)
+        {
+{{ multiply(quad) }}
+        }
+#   endfor
+# else
+        for (var quad = 0; quad < {{ quads }}; quad += {{ tile.slices }}) {
+{{ multiply("quad") }}
+        }
+# endif
+# if tile.buffers == 1
+        workgroupBarrier();
+# endif
+    }
+
+# if tile.slices == 1
+#   for i in range(tile.tm)
+#     for j in range(tile.tn // 4)
+{{ deliver("first_a + y * 4 + %d" % (i // 4 * tall * 4 + i % 4), "first_b + x * 4 + %d" % (j * wide * 4), "total%d_%d" % (i, j)) }}
+#     endfor
+#   endfor
+# else
+#   set area = tile.m * tile.n // 4
+    workgroupBarrier();
+#   for i in range(tile.tm)
+#     for j in range(tile.tn // 4)
+    stage[slice * {{ area }} + y * {{ tile.n }} + x + {{ (i // 4 * tall * 4 + i % 4) * tile.n // 4 + j * wide }}] = total{{ i }}_{{ j }};
+#     endfor
+#   endfor
+    workgroupBarrier();
+    for (var at = thread; at < {{ area }}; at += {{ tile.threads }}) {
+        let total = stage[at]{% for n in range(1, tile.slices) %} + stage[at + {{ n * area }}]{% endfor %};
+{{ deliver("first_a + at / %d" % (tile.n // 4), "first_b + at %% %d * 4" % (tile.n // 4), "total") }}
+    }
+# endif
