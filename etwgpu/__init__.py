@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from etwgpu.errors import DeviceError, Error, ExportError, FormatError, InputError, Unsupported
 
 if TYPE_CHECKING:
-    from etwgpu import testing
+    import etwgpu.testing as testing
     from etwgpu.exporter import export
     from etwgpu.partitioner.partitioner import WgpuPartitioner
     from etwgpu.runtime.program import Program, load

@@ -63,7 +63,7 @@ def export(
     if not all(isinstance(table, Mapping) and set(table) <= set(model) for table in tables):
         raise ExportError(f"example, kwargs and dynamic_shapes must be dicts with keys among {list(model)}.")
     programs = {
-        name: _trace(method, *(table.get(name) for table in tables), strict=strict)  # type: ignore[call-arg]
+        name: _trace(method, *(table.get(name) for table in tables), strict=strict)
         for name, method in model.items()
     }
     _check_shared_buffers(programs)

@@ -50,6 +50,6 @@ def tree(spec: Any) -> Tree:
         return Tree(kind.__name__, children)
     if not isinstance(kind, type) or issubclass(kind, tuple):
         # pytree's type for a namedtuple is the factory function; torch.return_types are classes.
-        return Tree("namedtuple", children, getattr(context, "_fields", None) or kind.__match_args__)
+        return Tree("namedtuple", children, getattr(context, "_fields", None) or spec.type.__match_args__)
     is_dict = kind.__module__ in ("builtins", "collections") and issubclass(kind, dict)
     return Tree("dict" if is_dict else "record", children, checks.keys(context, len(children)))

@@ -6,7 +6,7 @@ import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import PureWindowsPath
-from typing import Any
+from typing import Any, cast
 
 import sympy
 import torch
@@ -53,7 +53,7 @@ def origin(node: Node) -> tuple[str, str]:
     return str(stack[-1][0]) if stack else "", lines[-1] if lines else ""
 
 
-def dimensions(values: Iterable[Any]) -> list[torch.SymInt]:
+def dimensions(values: Iterable[Any]) -> list[Any]:
     """The dynamic dimensions and integers among `values`."""
     sizes = checks.flat(value.shape if isinstance(value, torch.Tensor) else value for value in values)
     return [size for size in sizes if isinstance(size, torch.SymInt)]
@@ -125,7 +125,7 @@ class Translator:
             case torch.SymInt():
                 return self.size(value)
             case torch.SymFloat():
-                return float(value.node.hint or 1)
+                return float(cast(float, value.node.hint or 1))
             case torch.SymBool():
                 return value.node.hint is None or bool(value.node.hint)
         raise Unsupported(f"an argument of type {type(value).__name__} is not supported")

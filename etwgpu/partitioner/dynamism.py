@@ -31,7 +31,9 @@ def without_splits(program: ExportedProgram) -> ExportedProgram:
         if "split" in str(op) or "chunk" in str(op)
     }
     family[_aten.split.Tensor] = torch._decomp.decomposition_table[_aten.split.Tensor]
-    return program.run_decompositions(family | {_aten.split_with_sizes.default: _split_with_sizes})
+    family[_aten.split_with_sizes.default] = _split_with_sizes
+    program = program.run_decompositions(family)
+    return program
 
 
 def dynamic_inputs(program: ExportedProgram) -> dict[str, torch.SymInt]:

@@ -1,7 +1,6 @@
 """Which nodes go to the GPU, and why the others do not."""
 
 import collections
-import functools
 import logging
 import operator
 from collections.abc import Callable, Iterable, Iterator
@@ -179,7 +178,10 @@ def _graphs(module: GraphModule) -> Iterator[Graph]:
 
 def _resolve(name: str) -> Any:
     """The op of that name, unless the library that defines it is not loaded."""
-    return functools.reduce(lambda found, part: getattr(found, part, None), name.split("."), torch.ops)
+    found: Any = torch.ops
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
 
 
 def _names(given: Iterable[Any]) -> frozenset[str]:

@@ -24,7 +24,7 @@ class Adaptive:
     def __init__(self, graph: Graph, make: Callable[[Graph], Executable]) -> None:
         self.graph, self._make = graph, make
         self.variants: dict[tuple[Any, ...], Executable] = {}
-        self._bounds = [
+        self._bounds: list[Any] = [
             n for i in graph.inputs for n in (i.type.shape if isinstance(i.type, TensorType) else [None])
         ]
         self._seen: list[list[Any]] = []

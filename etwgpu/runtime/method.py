@@ -50,6 +50,8 @@ class Method:
         self._inputs, self._schedule, self._shared = method.code.inputs, schedule, shared
         self._dtypes = {i: s.type.dtype for i, s in enumerate(schedule.slots) if isinstance(s, pte.Tensor)}
         self._has_f64 = any(dtype in HOST_ONLY for dtype in self._dtypes.values())
+        stored = [s for i, s in enumerate(schedule.slots) if getattr(s, "key", "") or i in schedule.states]
+        self._stored_shapes = [slot.type.shape for slot in stored]
         self._runners = [self._runner(step) for step in schedule.steps]
         self._routes: dict[Any, _Route] = {}
         self._checked: list[Any] | None = None
@@ -235,11 +237,15 @@ class Method:
                 rounds.pop(position, None)
             else:
                 rounds[position] = count = rounds.get(position, 0) + (step.target < position)
-                # ExecuTorch's loops run over the first dimension of some tensor.
-                if count and not any(count < (getattr(x, "shape", ()) or [0])[0] for x in values.values()):
+                if count and count >= self._longest(values):
                     raise FormatError(f"A loop in method {self.name!r} does not end.")
                 position = step.target
         self._shared.dispatches, self._shared.cpu_ops = dispatches, list(cpu_ops)
+
+    def _longest(self, values: dict[int, Any]) -> int:
+        """The most rounds of any loop, since ExecuTorch's loops run over some tensor's first dimension."""
+        shapes = [getattr(value, "shape", ()) for value in values.values()]
+        return max((int(shape[0]) for shape in shapes + self._stored_shapes if shape), default=0)
 
     def _narrows(self, step: Region) -> bool:
         """Whether a delegate takes or gives float64, which it then computes in float32."""

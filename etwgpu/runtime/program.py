@@ -12,7 +12,7 @@ from etwgpu.runtime import cpu
 from etwgpu.runtime.device import get_device
 from etwgpu.runtime.executable import Executable
 from etwgpu.runtime.method import Method, Shared
-from etwgpu.runtime.steps import schedules
+from etwgpu.runtime.scheduler import schedules
 from etwgpu.runtime.store import Store
 from etwgpu.serialization import model
 from etwgpu.serialization.pte import Source

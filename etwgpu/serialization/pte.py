@@ -150,7 +150,7 @@ def view(source: Source) -> memoryview:
 
 def read_data(data: memoryview) -> dict[str, memoryview]:
     """The named data of a .ptd."""
-    checks.require(data[4:12] == b"FT01FH01", "it is not an ExecuTorch data file (.ptd)")
+    checks.require(bytes(data[4:12]) == b"FT01FH01", "it is not an ExecuTorch data file (.ptd)")
     start, length, base = struct.unpack("<3Q", checks.span(data, 16, 24, "the header"))
     root = _PTD.decode(checks.span(data, 0, start + length, "the index"))
     return _named(root, _segments(root, data, base))
@@ -159,12 +159,14 @@ def read_data(data: memoryview) -> dict[str, memoryview]:
 def read(data: memoryview) -> File:
     if data[4:8] != _PTE.identifier:
         hint = (
-            "; it is a zip archive, such as a .pt2: lower it with etwgpu.export" if data[:2] == b"PK" else ""
+            "; it is a zip archive, such as a .pt2: lower it with etwgpu.export"
+            if bytes(data[:2]) == b"PK"
+            else ""
         )
         hint = "; it is a .ptd: pass it as data=" if data[4:8] == _PTD.identifier else hint
         raise FormatError("it is not an ExecuTorch program (.pte)" + hint)
     length, base = len(data), 0
-    if data[8:12] == b"eh00":
+    if bytes(data[8:12]) == b"eh00":
         length, base = struct.unpack("<2Q", checks.span(data, 16, 16, "the header"))
     root = _PTE.decode(checks.span(data, 0, length, "the program"))
     reader = _Reader(root, _segments(root, data, base))

@@ -45,12 +45,12 @@ _DTYPES = [
 
 def read(data: memoryview, dtypes: Sequence[DType | None]) -> Blob:
     """`dtypes` are those of the call's inputs and outputs in the .pte; the blob may have narrowed them."""
-    checks.require(data[4:8] == b"VH00", f"a {BACKEND_ID} delegate does not hold a Vulkan graph")
+    checks.require(bytes(data[4:8]) == b"VH00", f"a {BACKEND_ID} delegate does not hold a Vulkan graph")
     start, length, data_start, data_length = struct.unpack("<3IQ", checks.span(data, 10, 20, "a header"))
     root = _SCHEMA.decode(checks.span(data, start, length, "a Vulkan graph"))
     checks.require(
         len(dtypes) == len(root.inputs) + len(root.outputs),
-        "a Vulkan delegate does not fit its call; if it changes a buffer, export it with alias_buffer_mutations",
+        "a Vulkan delegate does not fit its call; one that changes a buffer needs alias_buffer_mutations",
     )
     blob = _Reader(root, checks.span(data, data_start, data_length, "Vulkan weights")).read(dtypes)
     checks.graph(blob.graph)

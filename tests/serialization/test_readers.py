@@ -16,7 +16,8 @@ from torch.export import Dim
 
 import etwgpu
 from etwgpu import ops
-from etwgpu.runtime.steps import Region, schedules
+from etwgpu.runtime.scheduler import schedules
+from etwgpu.runtime.steps import Region
 from etwgpu.serialization import blob, checks, model, pte, sym, vulkan
 from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.flatbuffer import Schema
