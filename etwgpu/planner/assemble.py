@@ -63,8 +63,8 @@ class _Planner:
                 self.storages[tensor] = self.storages[shared]
             elif tensor in stored and tensor not in self.storages:
                 self.storages[tensor] = Storage.of(tensor.dtype, tensor.shape, target, orders[tensor])
-        # States change last of all, once nothing reads their old values any more.
-        self.groups = fusion.groups
+        # The load's work comes first. States change last, once nothing reads their old values any more.
+        self.groups = sorted(fusion.groups, key=lambda group: group.roots[0] not in flow.constant)
         for state, value in staged.items():
             copy = value.stored()
             self.storages[copy], strides[copy] = self.storages[state], strides[value]
