@@ -78,7 +78,11 @@ def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @lowers("aten.embedding.default")
 def embedding(
-    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
 ) -> Tensor:
     def source(*index: Size) -> tuple[Expr, Size]:
         message = "index {} is out of range for an embedding of {} rows"

@@ -122,7 +122,7 @@ def maximum(x: Tensor, windows: Windows) -> tuple[Tensor, Tensor]:
 
 def average(x: Tensor, windows: Windows, divisor: Tensor | int) -> Tensor:
     total = _pool("add", x, windows, 0)
-    return total.call("div_trunc" if kind(x.dtype) == 1 else "div", divisor).to(x.dtype)
+    return total.call("quotient" if kind(x.dtype) == 1 else "div", divisor).to(x.dtype)
 
 
 def max_pool(

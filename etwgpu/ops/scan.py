@@ -151,7 +151,9 @@ def repeat_interleave(repeats: Tensor, *, output_size: Size | None = None) -> Te
         owner = count_leading(counts.numel, lambda n: ends.at(n) <= at).to(repeats.dtype)
         if output_size is None:
             return owner
-        surplus = expr.checked(total.at(0) - length, 1, "the repeats and output_size differ by {}, not under {}")
+        surplus = expr.checked(
+            total.at(0) - length, 1, "the repeats and output_size differ by {}, not under {}"
+        )
         return expr.after(surplus, owner)
 
     return build([length], element)

@@ -50,7 +50,8 @@ def _reduce_into(x: Tensor, offsets: Tensor, values: Tensor, reduce: str, includ
     if reduce != "mean":
         return result
     counts = place("add", full(x.shape, int(include_self), I32), offsets, full((), 1, I32)).call("max", 1)
-    return result.call("div_floor" if kind(x.dtype) < 2 else "div", counts).to(x.dtype)
+    mean = result.call("quotient", counts)
+    return (mean if kind(x.dtype) == 2 else mean - (mean * counts > result)).to(x.dtype)
 
 
 def _offsets(selection: Selection) -> Tensor:
@@ -104,7 +105,9 @@ def index_reduce(
 
 @lowers("aten.put.default")
 def put(x: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
-    flat = index_put(x.reshape(x.numel), [index.reshape(index.numel)], source.reshape(index.numel), accumulate)
+    flat = index_put(
+        x.reshape(x.numel), [index.reshape(index.numel)], source.reshape(index.numel), accumulate
+    )
     return flat.reshape(*x.shape)
 
 
@@ -159,7 +162,9 @@ def embedding_bag(
     message = "offset {} is out of range; it must be below {}"
 
     def owner(at: Size) -> Expr:
-        bag = count_leading(offsets.numel, lambda n: expr.checked(offsets.at(n), count + 1, message) <= at) - 1
+        bag = (
+            count_leading(offsets.numel, lambda n: expr.checked(offsets.at(n), count + 1, message) <= at) - 1
+        )
         padding = indices.at(at).eq(padding_idx) & (padding_idx >= 0)
         return expr.select(padding | (bag >= bags), -1, bag)
 
@@ -170,4 +175,6 @@ def embedding_bag(
     places = build((count, width), lambda at, column: owners.at(at) * width + column)
     op = "max" if mode == 2 else "add"
     total = place(op, full([bags, width], identity(op, rows.dtype).detail, rows.dtype), places, rows)
-    return ((total if mode == 0 else where(sizes > 0, total / sizes if mode == 1 else total, 0)).to(weight.dtype),)
+    return (
+        (total if mode == 0 else where(sizes > 0, total / sizes if mode == 1 else total, 0)).to(weight.dtype),
+    )

@@ -61,7 +61,9 @@ def _order(keys: Tensor, keep: Size) -> Tensor:
 
 
 @lowers("aten.topk.default")
-def topk(x: Tensor, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
+def topk(
+    x: Tensor, k: Size, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
     if kind(x.dtype) > 2:
         raise Unsupported("complex numbers have no order")
     lines = at_least_1d(x).movedim(dim, -1)
@@ -82,7 +84,9 @@ def topk(x: Tensor, k: Size, dim: int = -1, largest: bool = True, sorted: bool =
 
 
 @lowers("aten.sort.default", "aten.sort.stable")
-def sort(x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None) -> tuple[Tensor, Tensor]:
+def sort(
+    x: Tensor, dim: int = -1, descending: bool = False, *, stable: bool | None = None
+) -> tuple[Tensor, Tensor]:
     return topk(x, at_least_1d(x).shape[dim], dim, descending)
 
 
@@ -149,5 +153,7 @@ def searchsorted(
 
 
 @lowers("aten.bucketize.Tensor", "aten.bucketize.Scalar")
-def bucketize(x: Tensor | Number, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
+def bucketize(
+    x: Tensor | Number, boundaries: Tensor, *, out_int32: bool = False, right: bool = False
+) -> Tensor:
     return searchsorted(boundaries, x, out_int32=out_int32, right=right)

@@ -90,6 +90,34 @@ def split_with_sizes(x: Tensor, split_sizes: list[Size], dim: int = 0) -> list[T
     return [x.narrow(dim, sym.total(split_sizes[:n]), size) for n, size in enumerate(split_sizes)]
 
 
+@lowers("aten.split_copy.Tensor")
+def split(x: Tensor, split_size: Size, dim: int = 0) -> list[Tensor]:
+    size = x.shape[x.axis(dim)]
+    count = max(sym.typical(sym.ceil_div(size, split_size)), 1)
+    rest = size - (count - 1) * split_size
+    shapes.require(rest <= split_size, "size {} splits into more parts than at export", size)
+    return split_with_sizes(x, [split_size] * (count - 1) + [rest], dim)
+
+
+@lowers("aten.unbind_copy.int")
+def unbind(x: Tensor, dim: int = 0) -> list[Tensor]:
+    return [select(x, dim, n) for n in range(x.shape[dim])]
+
+
+@lowers("aten.narrow_copy.default")
+def narrow(x: Tensor, dim: int, start: Size, length: Size) -> Tensor:
+    size = x.shape[x.axis(dim)]
+    start = sym.where(start < 0, start + size, start)
+    fits = (start >= 0) * (start + length <= size)
+    shapes.require(fits, "{} elements from {} on do not fit into size {}", length, start, size)
+    return x.narrow(dim, start, length)
+
+
+@lowers("aten.stack.default")
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    return cat([x.unsqueeze(dim) for x in tensors], dim)
+
+
 @lowers("aten.cat.default")
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dtype = promoted(*tensors)
@@ -128,4 +156,6 @@ def constant_pad(x: Tensor, pad: list[Size], value: Number = 0) -> Tensor:
     pad = [*pad, *[0] * (2 * x.rank - len(pad))]
     before, behind = pad[-2::-2], pad[::-2]
     shape = [a + size + b for a, size, b in zip(before, x.shape, behind, strict=True)]
-    return build(shape, lambda *index: padded_at(x, [i - a for i, a in zip(index, before, strict=True)], value))
+    return build(
+        shape, lambda *index: padded_at(x, [i - a for i, a in zip(index, before, strict=True)], value)
+    )
