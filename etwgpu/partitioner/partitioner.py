@@ -14,11 +14,12 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 
 from etwgpu import ops
+from etwgpu.backend import packing
 from etwgpu.backend.preprocess import SIGNATURE, Settings, WgpuBackend
 from etwgpu.backend.signature import signature
 from etwgpu.backend.values import Translator, op_name, origin, remember_ranges
 from etwgpu.errors import ExportError, Unsupported
-from etwgpu.partitioner import dynamism, stages
+from etwgpu.partitioner import dynamism, scalars, stages
 from etwgpu.serialization import checks
 from etwgpu.serialization.signature import Omission, Signature
 
@@ -68,7 +69,8 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         remember_ranges(exported_program)
         self._dynamic.append(dynamism.dynamic_inputs(exported_program))
-        return dynamism.without_splits(exported_program)
+        program = dynamism.without_splits(exported_program)
+        return scalars.with_exact_scalars(program, lambda: self.ops_to_not_decompose(program)[0])
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
         translator = Translator(self.settings.narrow_f64)
@@ -95,6 +97,7 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         placeholders = program.graph.find_nodes(op="placeholder")
         specs = zip(placeholders, program.graph_signature.input_specs, strict=True)
         stored = {node: spec.target for node, spec in specs if spec.kind in _STORED}
+        packing.check_scales(program.graph, {})
         groups: list[list[Node]] = []
         omissions = []
         for graph in _graphs(program.graph_module):

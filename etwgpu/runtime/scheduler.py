@@ -18,11 +18,20 @@ def schedules(file: model.Model) -> dict[str, Schedule]:
     blobs = [blob for method in methods for blob in method.blobs.values()]
     # A buffer that one method only reads is a constant there, though another may write to it.
     shared = {(s.name, s.type): s.key for blob in blobs if not blob.bounded for s in blob.graph.states}
-    for slot in (slot for method in methods for slot in method.code.slots):
-        if isinstance(slot, pte.Tensor) and slot.name and slot.place:
-            shared.setdefault((slot.name, slot.type), slot.key)
+    for method in methods:
+        for _, tensor, name in _named(method):
+            if name and tensor.place:
+                shared.setdefault((name, tensor.type), tensor.key)
     precision = blobs[0].graph.precision if blobs else "f32"
     return {name: _Builder(method, shared, precision).build() for name, method in file.methods.items()}
+
+
+def _named(method: model.Method) -> Iterator[tuple[int, pte.Tensor, str]]:
+    """Each tensor that is no input, with its slot and, if it is a buffer, its name."""
+    names, inputs = dict(enumerate(method.signature.outer)), set(method.code.inputs)
+    for slot, tensor in enumerate(method.code.slots):
+        if isinstance(tensor, pte.Tensor) and slot not in inputs:
+            yield slot, tensor, names.get(slot) or tensor.name
 
 
 class _Builder:
@@ -84,17 +93,13 @@ class _Builder:
         )
 
     def find_buffers(self) -> None:
-        names = dict(enumerate(self.method.signature.outer))
-        for slot in range(len(self.slots)):
-            if (tensor := self.tensor(slot)) is None or slot in self.variable:
-                continue
-            first = self.first.setdefault(tensor.place, slot) == slot and tensor.place not in self.tenants
-            name = tensor.name if tensor.place else names.get(slot, tensor.name)
-            if (
-                first and (tensor.key or name)
-                if tensor.place
-                else tensor.key and (name, tensor.type) in self.shared
-            ):
+        for slot, tensor, name in _named(self.method):
+            if tensor.place:
+                # Later slots at a buffer's address are views of it.
+                first = self.first.setdefault(tensor.place, slot) == slot and tensor.place not in self.tenants
+                if first and (tensor.key or name):
+                    self.declare(slot, name)
+            elif tensor.key and (name, tensor.type) in self.shared:
                 self.declare(slot, name)
 
     def declare(self, slot: int, name: str = "") -> None:

@@ -83,6 +83,17 @@ def test_a_split_keeps_the_batch_dynamic_under_the_edge_verifier():
         assert_close(etwgpu.load(file.buffer)(x), Gate()(x))
 
 
+def test_python_floats_keep_their_digits(load_on_gpu):
+    def model(wide, half):
+        shifted = (wide * 0.1).add_(1e-9) / 3.3
+        return 0.7 - shifted, nn.functional.softplus(wide, 0.3), wide // 0.1, half * 1e5, half / 1e-5
+
+    example = torch.linspace(0, 1, 11, dtype=torch.float64), torch.linspace(0, 0.5, 5).half()
+    ours, theirs = load_on_gpu(model, *example)(*example), model(*example)
+    assert_close(ours[:3], theirs[:3], rtol=1e-14, atol=0)
+    assert_close(ours[3:], theirs[3:])
+
+
 def test_a_model_with_nothing_delegated_keeps_its_names(export):
     assert "aten.exp.default" in check(export(exported(), allow=[]).buffer).stats.cpu_ops
 
