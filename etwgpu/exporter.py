@@ -33,6 +33,7 @@ def export(
     precision: str = "f32",
     quantize: str | None = None,
     calibration: Iterable[Any] | None = None,
+    group_size: int = 32,
     strict: bool = False,
     constant_methods: Mapping[str, Any] | None = None,
     generate_etrecord: bool = False,
@@ -50,6 +51,7 @@ def export(
         precision: "f32" or "f16".
         quantize: None, "int8" (which needs `calibration`), "int8-weights", "int4" or "8da4w".
         calibration: Typical inputs, each like `example`.
+        group_size: How many int4 weights share a scale: 32, 64, 128 or 256.
         constant_methods: Values by name, each returned by a method without arguments.
         generate_etrecord: Keep an ETRecord, for `.get_etrecord()`.
         **partitioning: `allow`, `block`, `narrow_f64` and `data_file`, as for `WgpuPartitioner`.
@@ -71,7 +73,7 @@ def export(
         from etwgpu.backend.quantize import quantized
 
         samples = None if calibration is None else list(calibration)
-        programs = {name: quantized(program, quantize, samples) for name, program in programs.items()}
+        programs = {name: quantized(p, quantize, samples, group_size) for name, p in programs.items()}
     try:
         with warnings.catch_warnings():
             # Our files do keep the initial values of buffers.

@@ -14,6 +14,7 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
+from etwgpu.backend import packing
 from etwgpu.backend.signature import buffer_name
 from etwgpu.backend.values import Translator, op_name, origin, plain_symbols
 from etwgpu.serialization import blob, checks
@@ -69,6 +70,8 @@ class _Builder:
 
         placeholders = program.graph.find_nodes(op="placeholder")
         specs = dict(zip(placeholders, program.graph_signature.input_specs, strict=True))
+        weights = {**program.constants, **program.state_dict}
+        packing.check_scales(program.graph, {node: weights.get(s.target) for node, s in specs.items()})
         given = [node.meta["val"] for node, spec in specs.items() if spec.kind == InputKind.USER_INPUT]
         self.translator = Translator(settings.narrow_f64, plain_symbols(given))
         for node, spec in specs.items():
@@ -98,6 +101,10 @@ class _Builder:
             # As a literal it folds into its consumer's shader, and takes up no binding.
             literal = Node("aten.scalar_tensor.default", (tensor.item(),), {"dtype": kind.dtype}, (id,))
             self.graph.nodes.append(literal)
+        elif compact := packing.compact(node, tensor):
+            data, op, args, kwargs = compact
+            self.graph.constants.append(Constant(id, self.data(data), self.translator.tensor(data)))
+            self.graph.nodes.append(Node(op, (Ref(id), *args), kwargs, (id := next(self.ids),)))
         else:
             self.graph.constants.append(Constant(id, self.data(tensor), kind))
             self.blob.buffers[id] = name

@@ -87,6 +87,8 @@ def _costs(flow: Flow, stored: set[Tensor]) -> tuple[dict[Tensor, int], set[Tens
                 folded.add(tensor)
             elif any(t.dtype.itemsize == 1 for t in weights) or any(t in packed for t in cone):
                 packed.add(tensor)
+            elif any(part.op == "nibble" for part in tensor.parts):
+                packed.add(tensor)
         elif any(
             (t in epilogues or (t in stored and not flow.is_leaf(t)))
             and len(flow.consumers[t]) == 1

@@ -1,20 +1,49 @@
 """Matrix products with few rows, whose speed is that of reading the right operand once."""
 
-import functools
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from etwgpu.ops import expr, shapes
-from etwgpu.ops.dtypes import F32
 from etwgpu.ops.expr import Expr
 from etwgpu.ops.primitives import Matmul
 from etwgpu.serialization import sym
 from etwgpu.serialization.sym import Size
+from etwgpu.shaders import dots
 from etwgpu.shaders.code import Code, register, variable
 from etwgpu.shaders.job import Job, Kernel
-from etwgpu.shaders.maps import lanes_of
 from etwgpu.shaders.module import Module
 from etwgpu.shaders.teams import Teams, power_of_two
 
 MAX_ROWS = 4
+# About as many threads as a large GPU runs at once.
+_RESIDENT = 1 << 17
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A team sums `width` neighbouring columns of one row. Each member takes `run` terms at a step.
+
+    With `staged`, the row reaches the teams through workgroup memory.
+    """
+
+    teams: Teams
+    width: int
+    run: int
+    staged: bool = False
+    opaque: bool = True
+
+    def __str__(self) -> str:
+        return (
+            f"{self.teams.threads}/{self.teams.size}/{self.width}x{self.run}"
+            + "s" * self.staged
+            + "c" * (not self.opaque)
+        )
+
+    @property
+    def vectors(self) -> int:
+        """Of workgroup memory. A spare one after each run keeps the members on different banks."""
+        return self.teams.size * (self.run // 4 + 1) * self.staged
 
 
 def along_depth(job: Job, root: Matmul, operand: int) -> bool:
@@ -24,39 +53,90 @@ def along_depth(job: Job, root: Matmul, operand: int) -> bool:
     return order[-1:] != [other]
 
 
-def _multiply_add(total: Expr, factors: tuple[Expr, Expr]) -> Expr:
-    a, b = factors
-    return a.call("fma", b, total) if total.dtype is F32 else total + a * b
+def _cut(root: Matmul, job: Job) -> Cut:
+    *batch, _, columns = root.shape
+    depth, deep = root.a.shape[-1], along_depth(job, root, 1)
+    bits = dots.bits(job.read(root.b, tuple(sym.index(f"i{d}", n) for d, n in enumerate(root.b.shape))))
+    longest = max(128 // bits, 4) if deep else 4
+    run = next(n for n in (32, 16, 8, 4, 1) if n <= longest and sym.divides(n, depth))
+    widths = [n for n in (4, 8, 2) if sym.divides(n, columns)] or [1]
+    chunks, lines = sym.typical(depth) // run, sym.typical(sym.product(batch) * columns)
+    wanted = max(min(chunks / max(8 // run, 1), _RESIDENT * widths[0] / max(lines, 1)), 32 * deep)
+    size = power_of_two(max(min(wanted, chunks, 256 if deep else 64), chunks / 16384), 256)
+    if not deep:
+        return Cut(Teams(256, size, 256 // size), widths[0], run)
+    sizes = [n for n in (size, size // 2, size * 2, size // 4) if n == size or 8 <= n <= min(chunks, 256)]
+    cuts = [
+        Cut(Teams(threads, n), width, run, staged, opaque)
+        for opaque, n, staged, width, threads in itertools.product(
+            (True, False)[: 1 + (bits < 16)], sizes, (True, False)[run <= 8 :], widths, (256, 128)
+        )
+        if n <= threads
+    ]
+    room = job.target.max_workgroup_bytes
+    fitting = [cut for cut in cuts if 16 * cut.vectors + 4 * cut.teams.threads * cut.width <= room]
+    return job.choose(f"gemv {bits} bits {lines}x{sym.typical(depth)}", fitting)
 
 
 def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
-    """A team of threads sums up to four neighbouring columns of one row."""
     *batch, rows, columns = root.shape
-    depth = root.a.shape[-1]
-    width, deep = lanes_of(columns), along_depth(job, root, 1)
-    run = lanes_of(depth)
-    chunks, tasks = depth // run, root.numel // width
-    across = sym.typical(sym.product(batch) * columns) // width
-    size = power_of_two(max(min(sym.typical(chunks) / 2, (1 << 17) / max(across, 1)), 16 * deep), 256)
-    size = power_of_two(sym.typical(chunks), size if deep else min(size, 64))
-    size = power_of_two(max(size, sym.typical(chunks) / 16384), 256)
-    teams = Teams(max(size, 128), size) if deep else Teams(256, size, 256 // size)
-    job.limit_loops(sym.where(when, sym.ceil_div(chunks, size), 0))
-    module = Module(job, teams.threads, teams.groups(tasks), when)
+    depth, cut = root.a.shape[-1], _cut(root, job)
+    teams, width, run = cut.teams, cut.width, cut.run
+    chunks, lines = depth // run, columns // width
+    # A workgroup stays in one row. The rows of a block of columns run together, and share it in the cache.
+    grid = (*batch, teams.groups(lines), rows)
+    steps = sym.ceil_div(chunks, teams.size)
+    job.limit_loops(sym.where(when, steps, 0))
+    module = Module(job, teams.threads, sym.product(grid), when)
     code = Code(module)
-    *at, row, first = shapes.unflatten(teams.enter(code, tasks), (*batch, rows, columns // width))
+    *at, block, row = shapes.unflatten(sym.index("group", module.groups), grid)
+    first = teams.enter(code, lines, code.index(block))
     own = [first * width + n for n in range(width)]
     totals = [variable(f"total{n}", root.dtype) for n in range(width)]
     for total in totals:
         code.line(f"var {total.detail}: {register(root.dtype)};")
-    with code.block(f"for (var step = member; step < {code.index(chunks)}; step += {size})"):
-        ks = [sym.index("step", chunks) * run + n for n in range(run)]
-        a = [expr.of(job.read(root.a, (*at, row, k)), root.dtype) for k in ks]
-        b = [[expr.of(job.read(root.b, (*at, k, column)), root.dtype) for k in ks] for column in own]
-        sums = [functools.reduce(_multiply_add, zip(a, column), total) for column, total in zip(b, totals)]
-        for total, value in zip(totals, code.values(sums)):
-            code.line(f"{total.detail} = {value};")
+
+    def term(k: Size) -> Expr:
+        return job.read(root.a, (*at, row, k)).to(root.dtype)
+
+    with code.block(f"for (var step = 0; step < {code.index(steps)}; step++)"):
+        start = sym.index("step", steps) * teams.size
+        mine = start + sym.index("member", teams.size)
+        chunk = code.define("chunk", chunks, code.index(sym.min(mine, chunks - 1)))
+        ks = [chunk * run + n for n in range(run)]
+        # The weights are on their way from memory while the row is staged.
+        b = [
+            dots.prepared(code, [job.read(root.b, (*at, k, column)) for k in ks], cut.opaque)
+            for column in own
+        ]
+        a = _staged(code, cut, start * run, depth, term) if cut.staged else list(map(term, ks))
+        with code.block(f"if ({code.condition(mine < chunks) if (mine < chunks) != 1 else 'true'})"):
+            sums = [dots.accumulate(total, a, column) for total, column in zip(totals, b)]
+            for total, value in zip(totals, code.values(sums)):
+                code.line(f"{total.detail} = {value};")
+        if cut.staged and steps != 1:
+            code.line("workgroupBarrier();")
     totals = teams.combine(code, "add", totals)
     with code.block("if (live && member == 0)"):
-        code.store(job.results([((*at, row, column), {root: total}) for column, total in zip(own, totals)]))
-    return module.finish("gemv", code.text(), 2 * root.numel * depth)
+        for n in range(0, width, 4):
+            pairs = zip(own[n : n + 4], totals[n : n + 4])
+            code.store(job.results([((*at, row, column), {root: total}) for column, total in pairs]))
+    return module.finish(f"gemv {cut}", code.text(), 2 * root.numel * depth)
+
+
+def _staged(code: Code, cut: Cut, start: Size, depth: Size, term: Callable[[Size], Expr]) -> Sequence[Expr]:
+    """A member's terms of the row. Loaded directly, each member's would come from another cache line."""
+    quads, threads, dtype = cut.run // 4, cut.teams.threads, term(0).dtype
+    vector, count = f"vec4<{register(dtype)}>", cut.teams.size * quads
+    code.module.declare(f"var<workgroup> stage: array<{vector}, {cut.vectors}>;")
+    stores = []
+    for done in range(0, count, threads):
+        slot = (sym.index("thread", threads) + done) % count
+        first = sym.min(start // 4 + slot, depth // 4 - 1) * 4
+        values = ", ".join(code.values([term(first + n) for n in range(4)]))
+        stores.append(f"stage[{code.index(slot + slot // quads)}] = {vector}({values});")
+    for store in stores:
+        code.line(store if count >= threads else f"if (thread < {count}) {{ {store} }}")
+    code.line("workgroupBarrier();")
+    names = [code.let(f"stage[member * {quads + 1} + {n}]") for n in range(quads)]
+    return [variable(f"{name}.{lane}", dtype) for name in names for lane in "xyzw"]

@@ -29,14 +29,14 @@ class Teams:
     def count(self) -> int:
         return self.threads // self.size
 
-    def enter(self, code: Code, tasks: Size) -> Size:
+    def enter(self, code: Code, tasks: Size, group: str = "group") -> Size:
         """Gives each team one of `tasks`, and defines `member`, the thread's number in its team.
 
         Surplus teams must reach the barriers too. They repeat the last task, with `live` false.
         """
         team = f"thread / {self.size * self.stride} * {self.stride} + thread % {self.stride}"
         code.line(f"let member = thread / {self.stride} % {self.size};")
-        code.line(f"let team = group * {self.count} + {team};")
+        code.line(f"let team = {group} * {self.count} + {team};")
         code.line(f"let live = team < {code.index(tasks)};")
         return code.define("task", tasks, f"min(team, {code.index(tasks - 1)})")
 

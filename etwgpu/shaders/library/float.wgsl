@@ -112,3 +112,6 @@ fn fmod_f32(a: f32, b: f32) -> f32 {
     }
     return copysign_f32(f32(rest) * 0x1p-23f * power_of_two(biased_exponent(b) - 127), a);
 }
+
+// A clamp whose result becomes an integer, so that a NaN need not survive it.
+fn saturate_f32(x: f32, low: f32, high: f32) -> f32 { return min(max(x, low), high); }

@@ -55,3 +55,6 @@ fn min_bool(a: bool, b: bool) -> bool { return a & b; }
 fn lt_bool(a: bool, b: bool) -> bool { return !a & b; }
 
 fn le_bool(a: bool, b: bool) -> bool { return !a | b; }
+
+// Four bits of a word, stored with an offset of 8.
+fn nibble_i32(word: i32, shift: i32) -> i32 { return ((word >> u32(shift)) & 15) - 8; }

@@ -1,0 +1,226 @@
+"""Quantization as formulas: `code = round(x / scale) + zero` and `x = (code - zero) * scale`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from etwgpu.errors import Unsupported
+from etwgpu.ops import expr, shapes
+from etwgpu.ops.dtypes import F32, I32, limits
+from etwgpu.ops.expr import Expr, Index, Number
+from etwgpu.ops.primitives import reduce
+from etwgpu.ops.registry import lowers
+from etwgpu.ops.tensor import Constant, Map, Tensor, build, full, pointwise
+from etwgpu.serialization import sym
+from etwgpu.serialization.dtype import DType
+from etwgpu.serialization.sym import Size
+
+I8 = DType.int8
+# A scale or a zero point: one number, or a tensor with one for each block.
+Parameter = Tensor | Number | None
+
+
+def _counts(x: Tensor, block: Sequence[Size]) -> Index:
+    """The number of blocks along each dimension."""
+    for size, side in zip(x.shape, block, strict=True):
+        if size != side:
+            shapes.require(sym.eq(size % side, 0), "size {} does not divide into groups of {}", size, side)
+    return tuple(1 if size == side else size // side for size, side in zip(x.shape, block, strict=True))
+
+
+def _spread(values: Parameter, x: Tensor, block: Sequence[Size]) -> Any:
+    """The parameter of each element of `x`. One that is the same everywhere becomes a number."""
+    if not isinstance(values, Tensor):
+        return values or 0
+    if isinstance(values, Map) and values.body.op == "const":
+        return values.body.detail
+    counts = _counts(x, block)
+    grid = values.reshape(*counts)
+    return grid.view(
+        x.shape, lambda *index: [0 if n == 1 else i // b for i, b, n in zip(index, block, counts)]
+    )
+
+
+def _checked(scale: Any) -> Any:
+    if isinstance(scale, int | float) and not 0 < scale < math.inf:
+        raise Unsupported(f"a scale is {scale}, but must be positive and finite")
+    return scale
+
+
+def _along(x: Tensor, axis: int) -> list[Size]:
+    return [1 if dim == x.axis(axis) else size for dim, size in enumerate(x.shape)]
+
+
+def _token(x: Tensor) -> list[Size]:
+    return [*[1] * (x.rank - 1), x.shape[-1]]
+
+
+@lowers("torchao.dequantize_affine.default", whole=True)
+def dequantize(
+    x: Tensor,
+    block_size: Sequence[Size],
+    scale: Parameter,
+    zero_point: Parameter = None,
+    input_dtype: DType | None = None,
+    quant_min: Number | None = None,
+    quant_max: Number | None = None,
+    output_dtype: DType | None = F32,
+) -> Tensor:
+    def element(code: Expr, scale: Expr | Number, zero: Expr | Number) -> Expr:
+        value = (code.to(F32) - expr.of(zero, F32)) * expr.of(scale, F32)
+        return value.to(output_dtype or F32)
+
+    return pointwise(element, x, _checked(_spread(scale, x, block_size)), _spread(zero_point, x, block_size))
+
+
+@lowers("torchao.quantize_affine.default", whole=True)
+def quantize(
+    x: Tensor,
+    block_size: Sequence[Size],
+    scale: Parameter,
+    zero_point: Parameter,
+    output_dtype: DType = I8,
+    quant_min: Number | None = None,
+    quant_max: Number | None = None,
+) -> Tensor:
+    low, high = _span(output_dtype, quant_min, quant_max)
+    # Eager multiplies by the inverse, which it takes in the precision of the scale.
+    if isinstance(scale, Tensor):
+        _checked(_spread(scale, x, block_size))
+        inverse: Parameter = full((), 1, F32).call("quotient", scale.to(F32))
+    else:
+        inverse = 1 / _checked(scale or 0)
+
+    def element(value: Expr, inverse: Expr | Number, zero: Expr | Number) -> Expr:
+        steps = (value.to(F32) * inverse).call("round") + expr.of(zero, F32)
+        return steps.call("saturate", low, high).to(output_dtype)
+
+    return pointwise(element, x, _spread(inverse, x, block_size), _spread(zero_point, x, block_size))
+
+
+def _span(dtype: DType, low: Any, high: Any) -> tuple[int, int]:
+    least, most = limits(dtype)
+    return int(least if low is None else low), int(most if high is None else high)
+
+
+@lowers("quantized_decomposed.quantize_per_tensor.default", "quantized_decomposed.quantize_per_tensor.tensor")
+def quantize_per_tensor(
+    x: Tensor,
+    scale: Parameter,
+    zero_point: Parameter,
+    quant_min: int = -128,
+    quant_max: int = 127,
+    dtype: DType = I8,
+) -> Tensor:
+    return quantize(x, x.shape, scale, zero_point, dtype, quant_min, quant_max)
+
+
+@lowers(
+    "quantized_decomposed.dequantize_per_tensor.default", "quantized_decomposed.dequantize_per_tensor.tensor"
+)
+def dequantize_per_tensor(
+    x: Tensor, scale: Parameter, zero_point: Parameter, *_: Any, out_dtype: DType | None = None
+) -> Tensor:
+    return dequantize(x, x.shape, scale, zero_point, output_dtype=out_dtype)
+
+
+@lowers("quantized_decomposed.quantize_per_channel.default")
+def quantize_per_channel(
+    x: Tensor, scales: Tensor, zero_points: Tensor, axis: int, quant_min: int, quant_max: int, dtype: DType
+) -> Tensor:
+    return quantize(x, _along(x, axis), scales, zero_points, dtype, quant_min, quant_max)
+
+
+@lowers("quantized_decomposed.dequantize_per_channel.default")
+def dequantize_per_channel(
+    x: Tensor, scales: Tensor, zero_points: Tensor | None, axis: int, *_: Any, out_dtype: DType | None = None
+) -> Tensor:
+    return dequantize(x, _along(x, axis), scales, zero_points, output_dtype=out_dtype)
+
+
+@lowers("quantized_decomposed.dequantize_per_channel_group.default")
+def dequantize_per_channel_group(
+    x: Tensor,
+    scales: Tensor,
+    zero_points: Tensor | None,
+    quant_min: int,
+    quant_max: int,
+    dtype: DType,
+    group_size: int = 128,
+    output_dtype: DType = F32,
+) -> Tensor:
+    block = [1, sym.min(group_size, x.shape[-1])]
+    return dequantize(x, block, scales, zero_points, output_dtype=output_dtype)
+
+
+@lowers("quantized_decomposed.dequantize_per_token.default")
+def dequantize_per_token(
+    x: Tensor,
+    scales: Tensor,
+    zero_points: Tensor,
+    low: int,
+    high: int,
+    dtype: DType,
+    output_dtype: DType = F32,
+) -> Tensor:
+    return dequantize(x, _token(x), scales, zero_points, output_dtype=output_dtype)
+
+
+@lowers("torchao.choose_qparams_affine.default", whole=True)
+def choose_qparams(
+    x: Tensor,
+    mapping_type: str,
+    block_size: Sequence[Size],
+    target_dtype: DType = I8,
+    quant_min: Number | None = None,
+    quant_max: Number | None = None,
+    eps: float | None = None,
+    scale_dtype: DType | None = None,
+    zero_point_dtype: DType | None = None,
+    keepdim: bool = False,
+) -> tuple[Tensor, Tensor]:
+    low, high = _span(target_dtype, quant_min, quant_max)
+    counts = _counts(x, block_size)
+    blocks = x.reshape(*(n for pair in zip(counts, block_size, strict=True) for n in pair))
+    if all(1 in pair for pair in zip(counts, block_size, strict=True)):
+        blocks, dims = x, [dim for dim, side in enumerate(block_size) if side != 1]
+    else:
+        dims = list(range(1, blocks.rank, 2))
+    least, most = (reduce(op, blocks, dims).call(op, 0) for op in ("min", "max"))
+    if mapping_type == "ASYMMETRIC":
+        scale = (most - least).to(x.dtype).call("quotient", high - low)
+    elif mapping_type == "SYMMETRIC":
+        scale = most.call("max", -least).call("quotient", (high - low) / 2)
+    elif mapping_type == "SYMMETRIC_NO_CLIPPING_ERR":
+        scale = least.call("quotient", low).call("max", most.call("quotient", high))
+    else:
+        raise Unsupported(f"mapping_type={mapping_type!r} is not known")
+    tiny = 2.0**-14 if x.dtype is DType.float16 else 2.0**-126
+    scale = scale.call("max", tiny if eps is None else eps).to(x.dtype)
+    if mapping_type == "ASYMMETRIC":
+        zero = (low - least.call("quotient", scale).to(x.dtype).call("round")).call("saturate", low, high)
+    else:
+        zero = full(scale.shape, int((high + low + 1) / 2), F32)
+    shape = [n for n, side in zip(counts, block_size, strict=True) if keepdim or side == 1 or n != 1]
+    unset = I32 if mapping_type == "ASYMMETRIC" else x.dtype
+    return scale.to(scale_dtype or x.dtype).reshape(*shape), zero.to(zero_point_dtype or unset).reshape(
+        *shape
+    )
+
+
+@lowers("etwgpu.unpack_int4.default")
+def unpack_int4(packed: Tensor, shape: Sequence[Size], high_first: bool = False) -> Tensor:
+    """Limit: only in files. Each row of bytes holds two codes to a byte, each 8 above its value."""
+    rows, length = packed.shape
+    per, count = 2, sym.product(shape[1:])
+    shapes.require(
+        (count <= 2 * length) * (shape[0] <= rows), "{} rows of {} bytes are too few", rows, length
+    )
+    if isinstance(packed, Constant) and packed.dtype.itemsize == 1 and sym.divides(4, length):
+        per, packed = 8, Constant((rows, length // 4), I32, packed.key)
+
+    def element(row: Size, k: Size) -> Expr:
+        place = k % per + (1 - 2 * (k % 2)) * high_first
+        return packed.at(row, k // per).to(I32).call("nibble", expr.of(4 * place, I32))
+
+    return build((shape[0], count), element).reshape(*shape)
