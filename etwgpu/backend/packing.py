@@ -11,6 +11,7 @@ from etwgpu.errors import ExportError
 from etwgpu.serialization.dtype import DType
 
 _DEQUANTIZE = ("torchao.dequantize_affine.", "quantized_decomposed.dequantize_")
+_PRODUCTS = {"addmm", "bmm", "convolution", "embedding", "linear", "mm"}
 _SCALED = ("torchao.", "quantized_decomposed.", "et_vk.q8ta_", "et_vk.linear_", "et_vk.embedding_")
 
 
@@ -39,6 +40,19 @@ def compact(node: Node, tensor: torch.Tensor) -> tuple[torch.Tensor, str, list[A
             pairs = (tensor.flatten(1) + 8).view(torch.uint8)
             return pairs[:, ::2] | pairs[:, 1::2] << 4, "etwgpu.unpack_int4.default", [list(tensor.shape)], {}
     return None
+
+
+def halved(node: Node, tensor: torch.Tensor) -> tuple[torch.Tensor, str, list[Any], dict[str, Any]] | None:
+    """Like `compact`, for `precision="f16"`: the matrices and filters that only get multiplied."""
+
+    def multiplies(user: Node) -> bool:
+        name = op_name(user.target).split(".")[1:2]
+        return all(map(multiplies, user.users)) if name == ["permute_copy"] else bool(_PRODUCTS & set(name))
+
+    if tensor.dtype != torch.float32 or tensor.dim() < 2 or not all(map(multiplies, node.users)):
+        return None
+    half = tensor.half()
+    return (half, "aten._to_copy.default", [], {"dtype": DType.float32}) if half.isfinite().all() else None
 
 
 def fits_half(scales: torch.Tensor) -> bool:

@@ -88,7 +88,7 @@ class _Builder:
         return self.translator.argument(value, self.values.__getitem__)
 
     def placeholder(self, node: fx.Node, spec: Any) -> Ref:
-        id, program = next(self.ids), self.program
+        id, program, half = next(self.ids), self.program, self.settings.precision == "f16"
         if spec.kind == InputKind.USER_INPUT:
             self.graph.inputs.append(Input(id, node.name, self.argument(node.meta["val"])))
             return Ref(id)
@@ -101,7 +101,7 @@ class _Builder:
             # As a literal it folds into its consumer's shader, and takes up no binding.
             literal = Node("aten.scalar_tensor.default", (tensor.item(),), {"dtype": kind.dtype}, (id,))
             self.graph.nodes.append(literal)
-        elif compact := packing.compact(node, tensor):
+        elif compact := packing.compact(node, tensor) or (half and packing.halved(node, tensor)):
             data, op, args, kwargs = compact
             self.graph.constants.append(Constant(id, self.data(data), self.translator.tensor(data)))
             self.graph.nodes.append(Node(op, (Ref(id), *args), kwargs, (id := next(self.ids),)))

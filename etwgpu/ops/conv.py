@@ -11,7 +11,7 @@ from etwgpu.ops import shapes
 from etwgpu.ops.expr import Expr, Index
 from etwgpu.ops.primitives import matmul
 from etwgpu.ops.registry import lowers
-from etwgpu.ops.tensor import Constant, Tensor, build
+from etwgpu.ops.tensor import Constant, Map, Tensor, build
 from etwgpu.ops.views import padded_at
 from etwgpu.serialization import sym
 from etwgpu.serialization.sym import Size
@@ -92,20 +92,26 @@ def convolve(x: Tensor, weight: Tensor, axes: list[Axis], groups: int, fill: int
         return build((batch, filters, *lengths), element)
 
     # Channels run fastest within a window, so that a channels-last input loads four at a time.
+    # An image has too few for that, and its rows are what lies together.
+    image = isinstance(depth, int) and depth < 4
+    order = (1, *spatial) if image else (*spatial, 1)
+
     def patch(group: Size, row: Size, column: Size) -> Expr:
         n, *out = shapes.unflatten(row, (batch, *lengths))
-        *tap, channel = shapes.unflatten(column, (*taps, depth))
-        return pixel(n, group * depth + channel, tuple(out), tuple(tap))
+        at = dict(zip(order, shapes.unflatten(column, [weight.shape[dim] for dim in order])))
+        return pixel(n, group * depth + at[1], tuple(out), tuple(at[dim] for dim in spatial))
 
     patches = build((groups, batch * math.prod(lengths), window * depth), patch)
-    packed = weight if window == 1 else _packed(weight, 0, *spatial, 1)
-    columns = packed.permute(0, *spatial, 1).reshape(groups, filters // groups, window * depth).transpose()
+    packed = weight if window == 1 or image else _packed(weight, 0, *order)
+    columns = packed.permute(0, *order).reshape(groups, filters // groups, window * depth).transpose()
     product = matmul(patches, columns).transpose(0, 1)
     return product.reshape(batch, *lengths, filters).movedim(-1, 1)
 
 
 def _packed(weight: Tensor, *order: int) -> Tensor:
     """A plain weight is laid out for its kernel once, at load."""
+    if isinstance(weight, Map) and weight.operands and weight is weight.operands[0].to(weight.dtype):
+        return _packed(weight.operands[0], *order).to(weight.dtype)
     return weight.stored(*order) if isinstance(weight, Constant) else weight
 
 

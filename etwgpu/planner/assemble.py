@@ -14,8 +14,10 @@ from etwgpu.planner.fusion import Fusion, Group
 from etwgpu.planner.layout import layouts
 from etwgpu.planner.memory import Memory
 from etwgpu.planner.plan import Buffer, Check, Dispatch, Options, Plan, Port, Readback, Shader
+from etwgpu.planner.precision import halved
 from etwgpu.planner.realize import realize
 from etwgpu.serialization import sym
+from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.graph import Graph
 from etwgpu.shaders.job import GENERATORS, Job, Kernel, Surroundings
 from etwgpu.shaders.storage import MAX_INDEX, Storage
@@ -31,11 +33,13 @@ def plan(
     """How to run `graph` on `target`. `data` gives the bytes of a weight."""
     options = options or Options()
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION))
-    return _Planner(ops.lower(graph, data, dict(options.reach)), target, options).plan()
+    return _Planner(
+        ops.lower(graph, data, dict(options.reach)), target, options, graph.precision == "f16"
+    ).plan()
 
 
 class _Planner:
-    def __init__(self, lowered: ops.Lowered, target: Target, options: Options) -> None:
+    def __init__(self, lowered: ops.Lowered, target: Target, options: Options, half: bool) -> None:
         self.lowered, self.target = lowered, target
         wanted = range(len(lowered.outputs)) if options.outputs is None else options.outputs
         self.outputs = [
@@ -54,6 +58,7 @@ class _Planner:
         stored = realize(flow, options.fuse, pages, target.max_bindings)
         self.flow, fusion = flow, Fusion(flow, stored, options.fuse, pages, target.max_bindings)
         orders, strides = layouts(fusion)
+        narrow = halved(flow, stored) if half else set()
         self.storages: dict[Tensor, Storage] = {
             s: Storage.of(s.dtype, s.shape, target) for s in lowered.updates
         }
@@ -62,7 +67,8 @@ class _Planner:
             if (shared := getattr(tensor, "overwrites", None)) is not None:
                 self.storages[tensor] = self.storages[shared]
             elif tensor in stored and tensor not in self.storages:
-                self.storages[tensor] = Storage.of(tensor.dtype, tensor.shape, target, orders[tensor])
+                dtype = DType.float16 if tensor in narrow else tensor.dtype
+                self.storages[tensor] = Storage.of(dtype, tensor.shape, target, orders[tensor])
         # The load's work comes first. States change last, once nothing reads their old values any more.
         self.groups = sorted(fusion.groups, key=lambda group: group.roots[0] not in flow.constant)
         for state, value in staged.items():
@@ -71,7 +77,7 @@ class _Planner:
             self.groups.append(Group(copy.shape, [copy], {copy: variables(copy.shape)}, [copy], frozenset()))
         status = Storage.of(U32, (4,), target)
         self.around = Surroundings(
-            target, options.split, self.storages, strides, status, dict(options.choices)
+            target, options.split, half, self.storages, strides, status, dict(options.choices)
         )
 
     def _flow(self) -> tuple[Flow, dict[Tensor, State], dict[State, Tensor]]:
@@ -83,9 +89,9 @@ class _Planner:
         in_place: dict[Tensor, State] = {}
         for state, update in updates.items():
             copy = getattr(update, "overwrites", None)
-            if isinstance(copy, Map) and copy.body is state.at(*variables(state.shape)):
-                if copy.order == tuple(range(state.rank)) and copy.shape == state.shape:
-                    in_place[copy] = state
+            whole = state.stored()
+            if isinstance(copy, Map) and (copy.body, copy.order) == (whole.body, whole.order):
+                in_place[copy] = state
         if in_place:
             readers = Flow([*results, *updates.values()], sizes, set(), {}).consumers
             taken = set(updates.values())

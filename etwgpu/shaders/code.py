@@ -199,6 +199,8 @@ class Code:
             return self.condition(node.sizes[0]) if dtype is BOOL else self.index(node.sizes[0])
         if op == "load":
             return self._load(node.detail, node.sizes[0])
+        if op == "word" and (found := self.words(node.detail, node.sizes[0])):
+            return found[0]
         if op == "branch":
             return self._branch(node)
         args = [self.value(arg) for arg in node.args]
@@ -207,6 +209,8 @@ class Code:
             args = [self.let(arg) for arg in args]
         if op == "after":
             return args[-1]
+        if op == "pack":
+            return self.let(_packed(args, node.detail))
         source = widened(node.args[0].dtype)
         if op == "cast":
             text = args[0]
@@ -298,14 +302,9 @@ class Code:
             return
         if itemsize >= 4:
             words = [f"bitcast<{WORDS[itemsize // 4]}>({value})" for value in values]
-        elif dtype is DType.float16 and nbytes >= 4:
-            words = [f"pack2x16float(vec2f({a}, {b}))" for a, b in zip(values[::2], values[1::2])]
         else:
             per = 4 // itemsize
-            parts = [
-                f"(pack_{suffix(dtype)}({v}) << {n % per * 8 * itemsize}u)" for n, v in enumerate(values)
-            ]
-            words = [" | ".join(parts[n : n + per]) for n in range(0, len(parts), per)]
+            words = [_packed(values[n : n + per], dtype) for n in range(0, len(values), per)]
         if nbytes < 4:
             at, shift = self.lane(flat, itemsize)
             mask = f"{256**nbytes - 1:#x}u << {shift}"
@@ -313,6 +312,14 @@ class Code:
         else:
             store, at = self.module.accessor(place, "store", nbytes // 4), sym.floordiv(flat, len(values))
             self.line(f"{store}({self.index(at)}, {WORDS[nbytes // 4]}({', '.join(words)}));")
+
+
+def _packed(values: Sequence[str], dtype: DType) -> str:
+    if dtype is DType.float16 and len(values) == 2:
+        return f"pack2x16float(vec2f({', '.join(values)}))"
+    return " | ".join(
+        f"(pack_{suffix(dtype)}({v}) << {8 * n * dtype.itemsize}u)" for n, v in enumerate(values)
+    )
 
 
 def _in_loop(factors: sym.Monomial) -> bool:

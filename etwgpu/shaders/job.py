@@ -54,6 +54,8 @@ class Surroundings:
     target: Target
     # Whether a kernel may become two dispatches only because that is faster.
     split: bool
+    # Whether products may be taken in float16.
+    half: bool
     # Where a tensor is in memory. One that is missing is computed by whoever reads it.
     storages: Mapping[Tensor, Storage]
     # Typical distances in memory along each dimension, of the tensor or of what it is made from.

@@ -5,17 +5,20 @@ import operator
 from collections.abc import Callable
 
 from etwgpu.ops import expr, shapes
+from etwgpu.ops.dtypes import F32
 from etwgpu.ops.expr import Expr, Index
 from etwgpu.ops.primitives import Matmul
 from etwgpu.serialization import sym
+from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.sym import Size
 from etwgpu.shaders import gemv, tiles
-from etwgpu.shaders.code import register, variable
+from etwgpu.shaders.code import register, suffix, variable
 from etwgpu.shaders.job import Job, Kernel, generates
 from etwgpu.shaders.maps import each_element, lanes_of
 from etwgpu.shaders.module import Module
 from etwgpu.shaders.storage import Storage
 from etwgpu.shaders.tiles import Tile
+from etwgpu.shaders.words import word
 
 # Each route is a shader to compile, so one serves sizes that differ by this factor.
 ROUTE_SPAN = 8
@@ -33,17 +36,27 @@ def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
     return kernels
 
 
+def _term_type(root: Matmul, job: Job) -> DType:
+    """The type in which terms are multiplied. Narrow ones go through packed instructions."""
+    if root.a.dtype is root.b.dtype is DType.int8 and job.target.packed_dot:
+        return DType.int8
+    if root.dtype is F32 and job.around.half and job.target.f16 and gemv.along_depth(job, root, 0):
+        return DType.float16
+    return root.dtype
+
+
 def _routes(root: Matmul, job: Job, floor: int) -> list[tuple[Tile, int]]:
     """Tiles for row counts above `floor`, each with the largest count that it serves."""
     *batch, rows, columns = root.shape
     most, usual = sym.high(rows), max(sym.typical(rows), 1)
     count, n, k = map(sym.typical, (sym.product(batch), columns, root.a.shape[-1]))
+    terms = _term_type(root, job)
     routes: list[tuple[Tile, int]] = []
     samples = [usual * ROUTE_SPAN**power // ROUTE_SPAN for power in range(4)]
     samples = [m for m in samples if max(floor, 15) < m <= most or m == usual > floor] or [min(most, 32)]
     for m in samples if floor < most else ():
-        found = tiles.candidates(job.target, job.around.split, count, m, n, k)
-        tile = job.choose(f"matmul {root.a.dtype} {count}x{m}x{n}x{k}", found)
+        found = tiles.candidates(job.target, job.around.split, count, m, n, k, terms.itemsize)
+        tile = job.choose(f"matmul {terms} {count}x{m}x{n}x{k}", found)
         if routes and routes[-1][0] == tile:
             routes.pop()
         routes.append((tile, most if m == samples[-1] else m * 3))
@@ -54,28 +67,31 @@ def _tiled(root: Matmul, job: Job, tile: Tile, floor: int, ceiling: int) -> list
     *batch, rows, columns = root.shape
     when = (rows > floor) * (rows <= ceiling)
     depth, batches = root.a.shape[-1], sym.product(batch)
-    steps = sym.ceil_div(depth, tile.k)
+    term_type = _term_type(root, job)
+    pack = 4 // term_type.itemsize
+    steps = sym.ceil_div(depth, tile.k * pack)
     down, across = sym.ceil_div(rows, tile.m), sym.ceil_div(columns, tile.n)
     share = sym.ceil_div(steps, tile.parts)
     job.limit_loops(sym.where(when, share * (tile.k // 4 + 2), 0))
     module = Module(job, tile.threads, batches * down * across * tile.parts, when)
     vector = f"vec4<{register(root.dtype)}>"
-    module.declare(f"var<workgroup> stage: array<{vector}, {tile.vectors}>;")
+    module.declare(f"var<workgroup> stage: array<vec4u, {tile.vectors}>;")
 
     def loader(name: str, side: Size, deep: bool, element: Callable[[Index, Size, Size], Expr]) -> None:
-        """Four terms of one row if `deep`, else one term of four rows. Terms past the end are zero."""
+        """Four words of one row if `deep`, else one word of four rows. Terms past the end are zero."""
         lines, terms = (side, tile.k // 4) if deep else (sym.ceil_div(side, 4), tile.k)
         extents = {"batch": batches, "line": lines, "step": steps, "term": terms}
-        with module.function(name, returns=vector, **extents) as (code, (b, line, step, term)):
-            at = shapes.unflatten(b, batch)
-            pairs = [(line, term * 4 + n) if deep else (line * 4 + n, term) for n in range(4)]
-            values = [
-                expr.branch((i < side) * (k < depth), element(at, i, k).to(root.dtype), 0)
-                for i, k in ((i, step * tile.k + k) for i, k in pairs)
-            ]
-            code.line(f"return {vector}({', '.join(code.values(values))});")
+        with module.function(name, returns="vec4u", **extents) as (code, (b, line, step, term)):
+            at, found = shapes.unflatten(b, batch), []
+            for i, first in ((line, term * 4 + n) if deep else (line * 4 + n, term) for n in range(4)):
+                ks = [(step * tile.k + first) * pack + n for n in range(pack)]
+                values = [
+                    expr.branch((i < side) * (k < depth), element(at, i, k).to(root.dtype), 0) for k in ks
+                ]
+                found.append(word(values, term_type))
+            code.line(f"return vec4u({', '.join(code.values(found))});")
 
-    deep_a, deep_b = gemv.along_depth(job, root, 0), gemv.along_depth(job, root, 1)
+    deep_a, deep_b = (pack > 1 or gemv.along_depth(job, root, operand) for operand in (0, 1))
     loader("load_a", rows, deep_a, lambda at, i, k: job.read(root.a, (*at, i, k)))
     loader("load_b", columns, deep_b, lambda at, j, k: job.read(root.b, (*at, k, j)))
 
@@ -98,8 +114,8 @@ def _tiled(root: Matmul, job: Job, tile: Tile, floor: int, ceiling: int) -> list
         ("b", tile.n, deep_b, columns, tile.pitch(tile.m) * tile.k // 4),
     ]
     kernel = module.fill(
-        f"matmul {tile}", "matmul.wgsl", 2 * root.numel * depth,
-        tile=tile, vector=vector, width=width, operands=operands, deep_a=deep_a, deep_b=deep_b, **sizes,
+        f"matmul {suffix(term_type)} {tile}", "matmul.wgsl", 2 * root.numel * depth,
+        tile=tile, terms=suffix(term_type), vector=vector, width=width, operands=operands, deep_a=deep_a, deep_b=deep_b, **sizes,
     )  # fmt: skip
     if tile.parts == 1:
         return [kernel]

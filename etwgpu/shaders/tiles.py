@@ -77,8 +77,9 @@ def _cycles(tile: Tile, batch: int, m: int, n: int, k: int) -> float:
 
 
 @lru_cache(maxsize=1024)
-def candidates(target: Target, split: bool, batch: int, m: int, n: int, k: int) -> list[Tile]:
+def candidates(target: Target, split: bool, batch: int, m: int, n: int, k: int, itemsize: int) -> list[Tile]:
     """The tiles that the device can run, the most promising first."""
+    k = -(-k * itemsize // 4)
     if target.software:
         return [replace(_SOFTWARE, parts=-(-k // 2**17) or 1)]
     fitting = [tile for tile in _SHAPES if tile.vectors * 16 <= target.max_workgroup_bytes]

@@ -14,6 +14,9 @@
 # for i in range(tile.tm)
 #   for j in range(tile.tn // 4)
     var total{{ i }}_{{ j }}: {{ vector }};
+#     for n in range(4 if terms == "f16" else 0)
+    var pair{{ i }}_{{ 4 * j + n }}: vec2<f16>;
+#     endfor
 #   endfor
 # endfor
 
@@ -24,7 +27,7 @@
 #     set id, per = name ~ n, quads if deep else side // 4
     let slot_{{ id }} = (thread_number + {{ n }}u) % {{ side * quads }}u;
 #     if deep
-    let term_{{ id }} = i32(slot_{{ id }} % {{ per }}u);
+    let term_{{ id }} = i32((thread_number + {{ n % per }}u) % {{ per }}u);
     let line_{{ id }} = min(first_{{ name }} + i32(slot_{{ id }} / {{ per }}u), {{ size(extent - 1) }});
     let home_{{ id }} = {{ base }} + term_{{ id }} * {{ tile.pitch(side) }}
         + i32(slot_{{ id }} / {{ per }}u % 4u * {{ side // 4 + 1 }}u + slot_{{ id }} / {{ per * 4 }}u);
@@ -34,7 +37,7 @@
     let home_{{ id }} = {{ base }} + term_{{ id }} / 4 * {{ tile.pitch(side) }}
         + term_{{ id }} % 4 * {{ side // 4 + 1 }} + i32(slot_{{ id }} % {{ per }}u);
 #     endif
-    var next_{{ id }}: {{ vector }};
+    var next_{{ id }}: vec4u;
 #   endfor
 # endfor
 
@@ -53,22 +56,23 @@
 #     set blocks, threads, own = (tile.tm // 4, tall, "y") if name == "a" else (tile.tn // 4, wide, "x")
             let from_{{ name }} = side + {{ base }} + ({{ quad }} + slice) * {{ tile.pitch(side) }} + {{ own }};
 #     for n in range(4 * blocks)
-            let {{ name ~ n }} = stage[from_{{ name }} + {{ n % 4 * (side // 4 + 1) + n // 4 * threads }}];
-#     endfor
-#   endfor
-#   for j in range(tile.tn // 4)
-#     for k in range(4)
-            let b{{ j }}_{{ k }} = {% if deep_b %}{{ vector }}({% for n in range(4) %}b{{ 4 * j + n }}[{{ k }}], {% endfor %}){% else %}b{{ 4 * j + k }}{% endif %};
+            let {{ name ~ n }} = bitcast<{{ "vec4u" if terms in ("f16", "i8") else vector }}>(stage[from_{{ name }} + {{ n % 4 * (side // 4 + 1) + n // 4 * threads }}]);
 #     endfor
 #   endfor
 #   for i in range(tile.tm)
 #     for k in range(4)
 #       set a = "a%d[%d]" % ((i, k) if deep_a else (i - i % 4 + k, i % 4))
-#       for j in range(tile.tn // 4)
-#         if vector == "vec4<f32>"
-            total{{ i }}_{{ j }} = fma(vec4f({{ a }}), b{{ j }}_{{ k }}, total{{ i }}_{{ j }});
+#       for j in range(tile.tn)
+#         set b = "b%d[%d]" % ((j, k) if deep_b else (j - j % 4 + k, j % 4))
+#         set total = "total%d_%d.%s" % (i, j // 4, "xyzw"[j % 4])
+#         if terms == "f32"
+            {{ total }} = fma({{ a }}, {{ b }}, {{ total }});
+#         elif terms == "f16"
+            pair{{ i }}_{{ j }} = fma(vec2<f16>(unpack2x16float({{ a }})), vec2<f16>(unpack2x16float({{ b }})), pair{{ i }}_{{ j }});
+#         elif terms == "i8"
+            {{ total }} += dot4I8Packed({{ a }}, {{ b }});
 #         else
-            total{{ i }}_{{ j }} += {{ a }} * b{{ j }}_{{ k }};
+            {{ total }} += {{ a }} * {{ b }};
 #         endif
 #       endfor
 #     endfor
@@ -114,6 +118,17 @@
 {{ multiply("quad") }}
         }
 # endif
+# if terms == "f16"
+        // A float16 sum loses digits as it grows, so it moves to float32 after 32 terms.
+        if (((step + 1) & {{ [32 * tile.slices // tile.k, 1] | max - 1 }}) == 0 || step + 1 == stop) {
+#   for i in range(tile.tm)
+#     for j in range(tile.tn)
+            total{{ i }}_{{ j // 4 }}.{{ "xyzw"[j % 4] }} += f32(pair{{ i }}_{{ j }}.x + pair{{ i }}_{{ j }}.y);
+            pair{{ i }}_{{ j }} = vec2<f16>();
+#     endfor
+#   endfor
+        }
+# endif
 # if tile.buffers == 1
         workgroupBarrier();
 # endif
@@ -130,12 +145,12 @@
     workgroupBarrier();
 #   for i in range(tile.tm)
 #     for j in range(tile.tn // 4)
-    stage[slice * {{ area }} + y * {{ tile.n }} + x + {{ (i // 4 * tall * 4 + i % 4) * tile.n // 4 + j * wide }}] = total{{ i }}_{{ j }};
+    stage[slice * {{ area }} + y * {{ tile.n }} + x + {{ (i // 4 * tall * 4 + i % 4) * tile.n // 4 + j * wide }}] = bitcast<vec4u>(total{{ i }}_{{ j }});
 #     endfor
 #   endfor
     workgroupBarrier();
     for (var at = thread; at < {{ area }}; at += {{ tile.threads }}) {
-        let total = stage[at]{% for n in range(1, tile.slices) %} + stage[at + {{ n * area }}]{% endfor %};
+        let total = {% for n in range(tile.slices) %}{{ " + " if n }}bitcast<{{ vector }}>(stage[at + {{ n * area }}]){% endfor %};
 {{ deliver("first_a + at / %d" % (tile.n // 4), "first_b + at %% %d * 4" % (tile.n // 4), "total") }}
     }
 # endif

@@ -1,0 +1,25 @@
+"""Which float32 tensors a graph with `precision="f16"` keeps in memory as float16."""
+
+from etwgpu.ops.dtypes import F32
+from etwgpu.ops.primitives import Attention, Matmul
+from etwgpu.ops.tensor import Map, Tensor
+from etwgpu.planner.flow import Flow
+
+
+def halved(flow: Flow, stored: set[Tensor]) -> set[Tensor]:
+    """The operands of matrix products and of attention, which is where the time goes.
+
+    Statistics, masks, angles and a residual stream that only norms read keep their range and digits.
+    """
+    multiplied: set[Tensor] = set()
+    for tensor in reversed(flow.tensors):
+        if isinstance(tensor, Matmul | Attention):
+            multiplied.update(tensor.operands[:3])
+        elif tensor in multiplied and tensor not in stored:
+            multiplied.update(tensor.operands)
+    overwritten = {getattr(tensor, "overwrites", None) for tensor in flow.tensors}
+    return {
+        t
+        for t in (multiplied & stored) - flow.results - overwritten
+        if t.dtype is F32 and isinstance(t, Map | Matmul | Attention)
+    }
