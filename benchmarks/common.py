@@ -60,10 +60,23 @@ def relative_error(got: Any, want: Any) -> float:
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
-def adapter_name() -> str:
-    import wgpu
+def verified(got: Any, want: Any, tolerance: float = 1e-4) -> None:
+    """A time counts only if the answer is right."""
+    if not (error := relative_error(got, want)) <= tolerance:
+        raise RuntimeError(f"the result is wrong: its relative error is {error:.1e}")
 
-    return str(wgpu.gpu.request_adapter_sync(power_preference="high-performance").summary)
+
+def adapter_name() -> str:
+    from etwgpu.runtime.device import get_device
+
+    return get_device().name
+
+
+def report(header: Sequence[str], rows: Sequence[Sequence[str]], path: Path | None) -> None:
+    """Prints the adapter and a table, and saves both."""
+    print(f"\n{adapter_name()}\n")
+    print_table(header, rows)
+    save({"adapter": adapter_name(), "rows": [dict(zip(header, row)) for row in rows]}, path)
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:

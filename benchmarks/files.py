@@ -28,14 +28,17 @@ EXPORTER = ("backend", "partitioner", "serialization")
 def digest(kind: str) -> str:
     """Changes with the code that makes a file of this kind."""
     sources = [Path(__file__), Path(__file__).with_name("models.py")]
-    if kind == "pte":
+    if kind in ("pte", "dynamic"):
         sources += [path for part in EXPORTER for path in sorted((ROOT / "etwgpu" / part).rglob("*.py"))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
 @dataclass(frozen=True)
 class File:
-    """A model as `pte`, `onnx` or `pt` (eager), or its input and reference output as `npz`."""
+    """A model as `pte`, `dynamic` (a .pte too), `onnx` or `pt` (eager).
+
+    `npz` holds its input and reference output, and `live` its peak of live tensors in bytes.
+    """
 
     model: str
     kind: str
@@ -60,10 +63,15 @@ def write(file: File, path: Path) -> None:
         np.savez(path, x=x.numpy(), y=model(x).numpy())
     elif file.kind == "pt":
         torch.save(model, path)
-    elif file.kind == "pte":
+    elif file.kind == "live":
+        path.write_text(str(models.live_bytes(model, x)))
+    elif file.kind in ("pte", "dynamic"):
         import etwgpu
 
-        etwgpu.export(model, (x,), precision=file.precision).save(str(path))
+        shapes = [models.dynamic_shape(file.model)] if file.kind == "dynamic" else None
+        # torch.export takes a dimension of one for a constant.
+        example = torch.cat([x, x]) if shapes and len(x) == 1 else x
+        etwgpu.export(model, (example,), dynamic_shapes=shapes, precision=file.precision).save(path)
     else:
         model = models.Half(model).eval() if file.precision == "f16" else model
         program = torch.onnx.export(model, (x,), input_names=["x"], verbose=False)
@@ -94,7 +102,9 @@ def prepare(files: Iterable[File], jobs: int | None = None) -> None:
     if not missing:
         return
     note(f"making {len(missing)} files in {CACHE}")
-    missing.sort(key=lambda file: file.kind not in ("pte", "onnx"))  # the slow ones first
+    # Or each process starts a thread for every core.
+    os.environ.setdefault("OMP_NUM_THREADS", "2")
+    missing.sort(key=lambda file: file.kind not in ("pte", "dynamic", "onnx"))  # the slow ones first
     with ProcessPoolExecutor(min(len(missing), jobs or os.cpu_count() or 1), SPAWN) as pool:
         for job in [pool.submit(make, file, file.path) for file in missing]:
             with suppress(Exception):

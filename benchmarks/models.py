@@ -6,6 +6,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.export import Dim
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._pytree import tree_leaves
 
 Case = tuple[nn.Module, torch.Tensor]
 
@@ -77,6 +80,21 @@ def whisper(small: bool, attention: str) -> Case:
     return Encoder(WhisperEncoder(config)), torch.randn(1, 80, 2 * positions)
 
 
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.body = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, width), nn.GELU())
+
+    def forward(self, x: torch.Tensor) -> Any:
+        return x + self.body(x)
+
+
+def stack(layers: int, small: bool, attention: str) -> Case:
+    return nn.Sequential(*(Block(256) for _ in range(layers // 10 if small else layers))), torch.randn(
+        32, 256
+    )
+
+
 BUILDERS: dict[str, Callable[[bool, str], Case]] = {
     "mobilenetv2": partial(cnn, "mobilenetv2_100", 1),
     "resnet50": partial(cnn, "resnet50", 1),
@@ -85,7 +103,32 @@ BUILDERS: dict[str, Callable[[bool, str], Case]] = {
     "minilm": partial(bert, 384, 6, (1, 128)),
     "bert": partial(bert, 768, 12, (8, 512)),
     "whisper": whisper,
+    "stack20": partial(stack, 20),
+    "stack200": partial(stack, 200),
 }
+
+
+def dynamic_shape(name: str) -> dict[int, Any]:
+    """Every dimension of the input that the model can take at another size."""
+    batch = {0: Dim("batch", min=1, max=32)}
+    if name in ("minilm", "bert"):
+        return batch | {1: Dim("length", min=1, max=512)}
+    return batch if name in ("vit", "whisper") else batch | {2: Dim.DYNAMIC, 3: Dim.DYNAMIC}
+
+
+def live_bytes(model: nn.Module, x: torch.Tensor) -> int:
+    """The peak of live activations when each op runs in turn. A view, or an op in place, takes nothing."""
+    graph = torch.export.export(model, (x,)).graph
+    spans: dict[StorageWeakRef, tuple[int, int, int]] = {}
+    *weights, _ = graph.find_nodes(op="placeholder")
+    for step, node in enumerate(graph.nodes):
+        for value in tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)]):
+            if isinstance(value, torch.Tensor):
+                key = StorageWeakRef(value.untyped_storage())
+                nbytes = 0 if node in weights else value.untyped_storage().nbytes()
+                spans[key] = (*spans.get(key, (nbytes, step))[:2], step)
+    steps = range(len(graph.nodes))
+    return max(sum(size for size, first, last in spans.values() if first <= at <= last) for at in steps)
 
 
 @torch.no_grad()

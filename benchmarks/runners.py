@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -106,10 +106,21 @@ RUNNERS: dict[str, tuple[str, Callable[[Path, str, Array, Array], AbstractContex
 }
 
 
-def measure(runner: str, path: Path, reference: Path, precision: str, calls: int) -> dict[str, float]:
-    """The median time of a call, and the error of one more call against f32 eager on the CPU."""
+_open: list[tuple[ExitStack, Call, Array, Array]] = []
+
+
+def start(runner: str, path: Path, reference: Path, precision: str) -> None:
+    """Loads and compiles a model in this process, for `measure`."""
     x, y = np.load(reference).values()
-    with RUNNERS[runner][1](path, precision, x, y) as call:
+    with ExitStack() as stack:
+        call = stack.enter_context(RUNNERS[runner][1](path, precision, x, y))
         # Another input comes first, so that a runner which replays its first result is caught.
         call(np.zeros_like(x))
+        _open.append((stack.pop_all(), call, x, y))
+
+
+def measure(calls: int) -> dict[str, float]:
+    """The median time of a call, and the error of one more call against f32 eager on the CPU."""
+    stack, call, x, y = _open.pop()
+    with stack:
         return {"ms": median_ms(lambda: call(x), calls), "error": relative_error(call(x), y)}

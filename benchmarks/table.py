@@ -2,15 +2,18 @@
 
 import importlib
 import math
+import os
 import statistics
 import sys
 import time
-from itertools import product
-from typing import Any
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import groupby, product
+from typing import Any, NamedTuple
 
 from benchmarks import common
 from benchmarks.files import TRANSFORMERS, File, prepare
-from benchmarks.runners import RUNNERS, TOLERANCE, measure
+from benchmarks.runners import RUNNERS, TOLERANCE, measure, start
 
 MODELS = {
     "mobilenetv2": "MobileNetV2 b1",
@@ -29,6 +32,7 @@ TITLES = {
     "torch": "PyTorch CUDA",
 }
 PEERS = {"vs ORT": ("ort", "ort-capture", "ort-fused"), "vs PyTorch": ("torch",)}
+PRELOAD = {"torch": ("timm", "transformers.models.whisper.modeling_whisper")}
 
 # By runner: "ms" and "error", or "failed" with the reason.
 Row = dict[str, dict[str, Any]]
@@ -70,6 +74,44 @@ def show(precision: str, rows: dict[str, Row], runners: list[str]) -> None:
     common.print_table([f"{precision}, ms", *(TITLES[name] for name in runners), *ratios, "Our error"], lines)
 
 
+class Run(NamedTuple):
+    """One cell. The rows of a batch load at the same time, each in the processes of its lane."""
+
+    precision: str
+    model: str
+    runner: str
+    lane: int
+    batch: int
+    small: bool
+
+    @property
+    def place(self) -> tuple[str, int]:
+        return self.runner, self.lane
+
+    @property
+    def files(self) -> tuple[File, File]:
+        kind = RUNNERS[self.runner][0]
+        program = File(self.model, kind, "f32" if kind == "pt" else self.precision, self.small)
+        return program, File(self.model, "npz", small=self.small)
+
+
+def run_batch(
+    runs: list[Run], workers: dict[tuple[str, int], common.Worker], calls: int
+) -> Iterator[tuple[Run, dict[str, Any]]]:
+    """Loads all the runs side by side, then times them one after another."""
+    with ThreadPoolExecutor(len(runs)) as pool:
+        loads = [
+            pool.submit(workers[run.place], start, run.runner, *(f.path for f in run.files), run.precision)
+            for run in runs
+        ]
+    for run, load in zip(runs, loads):
+        try:
+            load.result()
+            yield run, workers[run.place](measure, calls)
+        except Exception as error:
+            yield run, {"failed": f"{type(error).__name__}: {error}"[:400]}
+
+
 def preload(*modules: str) -> None:
     for module in modules:
         importlib.import_module(module)
@@ -82,47 +124,40 @@ def main() -> None:
     options.add_argument("--precisions", nargs="+", choices=TOLERANCE, default=list(TOLERANCE))
     options.add_argument("--calls", type=int, help="timed calls (default: 30, or 2 with --small)")
     options.add_argument("--jobs", type=int, help="processes for the exports (default: one a core)")
+    options.add_argument("--together", type=int, help="rows loaded at once (default: one for four cores)")
     options.add_argument("--timeout", type=float, default=600, help="seconds after which a run has failed")
     options.add_argument("--prepare", action="store_true", help="only fill the cache of exported files")
     args = options.parse_args()
     calls = args.calls or (2 if args.small else 30)
 
-    def needs(precision: str, model: str, runner: str) -> tuple[File, File]:
-        kind = RUNNERS[runner][0]
-        program = File(model, kind, "f32" if kind == "pt" else precision, args.small)
-        return program, File(model, "npz", small=args.small)
-
-    start = time.perf_counter()
+    began = time.perf_counter()
+    rows = list(product(args.precisions, args.models))
+    lanes = min(args.together or max((os.cpu_count() or 1) // 4, 1), len(rows))
     runs = [
-        (precision, model, runner)
-        for precision, model, runner in product(args.precisions, args.models, args.runners)
+        Run(precision, model, runner, index % lanes, index // lanes, args.small)
+        for index, (precision, model) in enumerate(rows)
+        for runner in args.runners
         if runner != "ort-fused" or model in TRANSFORMERS
     ]
-    workers = {} if args.prepare else {runner: common.Worker(args.timeout) for runner in args.runners}
-    if "torch" in workers:
-        modules = ("timm", "transformers.models.whisper.modeling_whisper")
-        workers["torch"].pool.submit(preload, *modules)
-    prepare((file for run in runs for file in needs(*run)), args.jobs)
+    places = () if args.prepare else {run.place for run in runs}
+    workers = {place: common.Worker(args.timeout) for place in places}
+    for (runner, _), worker in workers.items():
+        worker.pool.submit(preload, *PRELOAD.get(runner, ()))
+    prepare((file for run in runs for file in run.files), args.jobs)
     if args.prepare:
         return
-    if "torch" in workers:
-        workers["torch"](preload)  # so that nothing else runs while a clock does
-    common.note(f"files ready after {time.perf_counter() - start:.0f} s")
+    for worker in workers.values():
+        worker(preload)  # so that nothing else runs while a clock does
+    common.note(f"files ready after {time.perf_counter() - began:.0f} s")
 
     results: dict[str, dict[str, Row]] = {precision: {} for precision in args.precisions}
-    for precision, model, runner in runs:
-        program, reference = needs(precision, model, runner)
-        result: dict[str, Any]
-        began = time.perf_counter()
-        try:
-            result = workers[runner](measure, runner, program.path, reference.path, precision, calls)
-            detail = f"error {result['error']:.0e}"
-        except Exception as error:
-            detail = f"{type(error).__name__}: {error}"[:400]
-            result = {"failed": detail}
-        results[precision].setdefault(model, {})[runner] = result
-        took = time.perf_counter() - began
-        common.note(f"{precision} {model} {runner}: {cell(result, precision)}, {detail} [{took:.1f} s]")
+    for _, batch in groupby(runs, lambda run: run.batch):
+        for run, result in run_batch(list(batch), workers, calls):
+            results[run.precision].setdefault(run.model, {})[run.runner] = result
+            detail = result.get("failed") or f"{result['ms']:.2f} ms, error {result['error']:.0e}"
+            common.note(
+                f"[{time.perf_counter() - began:3.0f} s] {run.precision} {run.model} {run.runner}: {detail}"
+            )
 
     adapter = common.adapter_name()
     common.save({"adapter": adapter, "calls": calls, "small": args.small, "results": results}, args.json)

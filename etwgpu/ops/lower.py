@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from etwgpu.errors import FormatError, Unsupported
-from etwgpu.ops import registry, shapes
+from etwgpu.ops import random, registry, shapes
 from etwgpu.ops.dtypes import F32, kind
 from etwgpu.ops.primitives import ITEMS
 from etwgpu.ops.tensor import Constant, Input, State, Tensor, full
@@ -52,6 +52,7 @@ def lower(graph: Graph, data: Callable[[str], memoryview], hints: Mapping[str, i
     """
     result, typical = Lowered(), hints or {}
     ITEMS.set((f"item{n}", typical.get(f"item{n}")) for n in itertools.count())
+    random.DRAWS.set(itertools.count())
 
     def hinted(size: Size) -> Size:
         return sym.substitute(size, lambda a: sym.symbol(a.name, a.lo, a.hi, typical.get(a.name, a.hint)))
@@ -101,6 +102,8 @@ def lower(graph: Graph, data: Callable[[str], memoryview], hints: Mapping[str, i
             with shapes.requirements() as required:
                 result.updates[before] = update.to(before.dtype).expand(*before.shape)
             result.requirements += required
+    if random.SEED in result.origins:
+        result.updates[random.SEED] = random.next_seed()
     return result
 
 

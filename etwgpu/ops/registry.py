@@ -38,36 +38,45 @@ def lowers(*names: str, whole: bool = False) -> Callable[[F], F]:
     return register
 
 
-def elementwise(
-    *names: str, floats: bool = False, result: DType | None = None, whole: bool = False
-) -> Callable[[F], F]:
-    """Registers a formula over one element of each operand.
+class Formula:
+    """A function of one element of each operand. Calling it applies it to expressions.
 
-    The parameters annotated as `Expr` are the operands. They arrive broadcast, promoted as in eager
-    (integers to float32 if `floats`), and widened; the formula's value is rounded back once, or
-    converted to `result`.
+    The parameters annotated as `Expr` are the operands. In `lowering` they arrive broadcast, promoted
+    as in eager (integers to float32 if `floats`), and widened; the formula's value is rounded back
+    once, or converted to `result`.
     """
 
-    def register(formula: F) -> F:
-        signature = inspect.signature(formula)
-        operands = [name for name, p in signature.parameters.items() if "Expr" in str(p.annotation)]
+    def __init__(self, function: Callable[..., Expr], floats: bool, result: DType | None) -> None:
+        self.function, self.floats, self.result = function, floats, result
+        self.signature = inspect.signature(function)
+        self.operands = [name for name, p in self.signature.parameters.items() if "Expr" in str(p.annotation)]
 
-        def lowering(*args: Any, **kwargs: Any) -> Tensor:
-            given = signature.bind(*args, **kwargs).arguments
-            present = {name: given[name] for name in operands if given.get(name) is not None}
-            dtype = promoted(*present.values())
-            dtype = floating(dtype) if floats else dtype
+    def __call__(self, *args: Any, **kwargs: Any) -> Expr:
+        return self.function(*args, **kwargs)
 
-            def element(*values: Any) -> Expr:
-                # Like eager, a half-precision op keeps a plain number at full precision.
-                typed = (x.to(dtype) if isinstance(x, Expr) else x for x in values)
-                wide = (expr.of(x, widened(dtype)) for x in typed)
-                return expr.of(formula(**{**given, **dict(zip(present, wide, strict=True))}), result or dtype)
+    def lowering(self, *args: Any, **kwargs: Any) -> Tensor:
+        given = self.signature.bind(*args, **kwargs).arguments
+        present = {name: given[name] for name in self.operands if given.get(name) is not None}
+        dtype = promoted(*present.values())
+        dtype = floating(dtype) if self.floats else dtype
 
-            return pointwise(element, *present.values())
+        def element(*values: Any) -> Expr:
+            # Like eager, a half-precision op keeps a plain number at full precision.
+            typed = (x.to(dtype) if isinstance(x, Expr) else x for x in values)
+            wide = (expr.of(x, widened(dtype)) for x in typed)
+            return expr.of(self(**{**given, **dict(zip(present, wide, strict=True))}), self.result or dtype)
 
-        lowering.__doc__, lowering.__module__ = formula.__doc__, formula.__module__
-        lowers(*names, whole=whole)(lowering)
+        return pointwise(element, *present.values())
+
+
+def elementwise(
+    *names: str, floats: bool = False, result: DType | None = None, whole: bool = False
+) -> Callable[[Callable[..., Expr]], Formula]:
+    """Registers a `Formula`."""
+
+    def register(function: Callable[..., Expr]) -> Formula:
+        formula = Formula(function, floats, result)
+        lowers(*names, whole=whole)(formula.lowering)
         return formula
 
     return register
@@ -75,7 +84,9 @@ def elementwise(
 
 def flat(values: Any) -> list[Any]:
     """The leaves of nested lists and tuples."""
-    return [leaf for value in values for leaf in flat(value)] if isinstance(values, list | tuple) else [values]
+    return (
+        [leaf for value in values for leaf in flat(value)] if isinstance(values, list | tuple) else [values]
+    )
 
 
 def call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:

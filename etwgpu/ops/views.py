@@ -20,6 +20,8 @@ MAX_PARTS = 4
     "aten.detach_copy.default",
     "aten.lift_fresh_copy.default",
     "dim_order_ops._clone_dim_order.default",
+    "et_copy._d2h_copy.default",
+    "et_copy._h2d_copy.default",
 )
 def clone(x: Tensor, memory_format: None = None) -> Tensor:
     return x

@@ -21,6 +21,8 @@ from etwgpu.backend.values import Translator, op_name, origin, remember_ranges
 from etwgpu.errors import ExportError, Unsupported
 from etwgpu.partitioner import dynamism, scalars, stages
 from etwgpu.serialization import checks
+from etwgpu.serialization.dtype import DType
+from etwgpu.serialization.graph import TensorType
 from etwgpu.serialization.signature import Omission, Signature
 
 _log = logging.getLogger("etwgpu")
@@ -158,7 +160,9 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
             return "it is control flow or another delegate"
 
         def described(source: Node) -> Any:
-            return translator.argument(source.meta.get("val"), described)
+            if isinstance(value := source.meta.get("val"), torch.SymFloat):
+                return TensorType(DType.float32, ())
+            return translator.argument(value, described)
 
         try:
             translator.argument(node.meta.get("val"), described)

@@ -85,7 +85,11 @@ def _costs(flow: Flow, stored: set[Tensor]) -> tuple[dict[Tensor, int], set[Tens
             weights = [t for t in cone if t in stored or t in folded]
             if typical_bytes(tensor) <= sum(map(typical_bytes, weights)):
                 folded.add(tensor)
-            elif any(t.dtype.itemsize == 1 for t in weights) or any(t in packed for t in cone) or any(part.op == "nibble" for part in tensor.parts):
+            elif (
+                any(t.dtype.itemsize == 1 for t in weights)
+                or any(t in packed for t in cone)
+                or any(part.op == "nibble" for part in tensor.parts)
+            ):
                 packed.add(tensor)
         elif any(
             (t in epilogues or (t in stored and not flow.is_leaf(t)))

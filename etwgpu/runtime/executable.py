@@ -33,7 +33,6 @@ class Executable:
         self.options = options or Options()
         self.target = target or store.device.target
         self._counters = Counters()
-        self._scope = object()
         self._players: dict[Outputs, Player] = {}
         self._reach: dict[Outputs, dict[str, int]] = {}
         self._last: Outputs = None
@@ -160,7 +159,7 @@ class Executable:
             reach=tuple(sorted({**dict(self.options.reach), **reach}.items())),
         )
         plan = cached_plan(self.graph, self.store.data, self.target, options)
-        return Player(plan, self.store, self._counters, self._scope)
+        return Player(plan, self.store, self._counters)
 
 
 def bind(specs: Sequence[Input], inputs: Sequence[Argument]) -> dict[str, int]:

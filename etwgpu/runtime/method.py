@@ -1,6 +1,6 @@
 """Calls one method of a program."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from threading import RLock
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from etwgpu.runtime import arguments, cpu, scalars
 from etwgpu.runtime.adaptive import Adaptive
 from etwgpu.runtime.arguments import to_host
 from etwgpu.runtime.executable import Executable, Outputs, bind
+from etwgpu.runtime.player import Pending
 from etwgpu.runtime.steps import HOST_ONLY, Host, Jump, Region, Schedule, Step
 from etwgpu.runtime.store import Store
 from etwgpu.runtime.tensor import DeviceTensor
@@ -82,10 +83,37 @@ class Method:
         """
         if not isinstance(args, list | tuple):
             args = (args,)
-        chosen = None if outputs is None else (outputs,) if isinstance(outputs, str | int) else tuple(outputs)
-        route = self._routes.get((chosen, on_device)) or self._route(chosen, on_device)
+        route = self._choose(outputs, on_device)
         leaves = arguments.flatten(self.signature, args, kwargs or {})
-        return arguments.nest(route.tree, iter(self._call(leaves, route, on_device)))
+        return arguments.nest(route.tree, iter(self._start(leaves, route, on_device)()))
+
+    def map(
+        self, batches: Iterable[Any], *, outputs: Sequence[str | int] | None = None, on_device: bool = False
+    ) -> Iterator[Any]:
+        """Yield the result of each batch in order, and prepare the next one while the GPU works.
+
+        A batch is a tuple of arguments, a mapping of keyword arguments, or the only argument.
+        """
+        route = self._choose(outputs, on_device)
+
+        def start(batch: Any) -> Callable[[], list[Any]]:
+            named = isinstance(batch, Mapping)
+            args = () if named else batch if isinstance(batch, tuple) else (batch,)
+            leaves = arguments.flatten(self.signature, args, batch if named else {})
+            return self._start(leaves, route, on_device)
+
+        calls = map(start, batches)
+        current = next(calls, None)
+        while current:
+            failure = None
+            try:
+                following = next(calls, None)
+            except Exception as error:
+                following, failure = None, error
+            yield arguments.nest(route.tree, iter(current()))
+            if failure:
+                raise failure
+            current = following
 
     def run_flat(self, leaves: Sequence[Any]) -> list[Any]:
         """Like ExecuTorch's runtime, take and return flat lists. Changed inputs lead the results."""
@@ -94,7 +122,7 @@ class Method:
             raise InputError(
                 f"This method takes {len(self._inputs)} inputs ({names}), but got {len(leaves)}."
             )
-        results = self._call(leaves, self._routes.get((None, False)) or self._route(None, False), False)
+        results = self._start(leaves, self._choose(None, False), False)()
         return [leaves[self._inputs.index(slot)] for slot in self._schedule.changed] + results
 
     @property
@@ -130,6 +158,10 @@ class Method:
             return np.broadcast_to(np.zeros((), kind.dtype.numpy), shape)
         return None
 
+    def _choose(self, outputs: Sequence[str | int] | None, on_device: bool) -> _Route:
+        chosen = None if outputs is None else (outputs,) if isinstance(outputs, str | int) else tuple(outputs)
+        return self._routes.get((chosen, on_device)) or self._route(chosen, on_device)
+
     def _route(self, chosen: tuple[str | int, ...] | None, on_device: bool) -> _Route:
         schedule, tree, results = self._schedule, self.signature.results, self._schedule.results
         if chosen is not None:
@@ -162,8 +194,9 @@ class Method:
         self._routes[chosen, on_device] = route = _Route(tree, results, steps[::-1], owned)
         return route
 
-    def _call(self, leaves: Sequence[Any], route: _Route, on_device: bool) -> list[Any]:
-        shared, dtypes, parameters = self._shared, self._dtypes, self.signature.inputs
+    def _start(self, leaves: Sequence[Any], route: _Route, on_device: bool) -> Callable[[], list[Any]]:
+        """Begins a call, and gives the function that waits for its results."""
+        shared, parameters = self._shared, self.signature.inputs
         inputs = list(map(arguments.convert, parameters, leaves))
         self._check(inputs, leaves)
         values = self._initial | dict(zip(self._inputs, inputs))
@@ -172,9 +205,25 @@ class Method:
             shared.store.check_open()
             for slot, state in self._host_states.items():
                 values[slot] = shared.host_state.get(state.name, values[slot])
-            self._execute(route, values)
+            pending = self._execute(route, values)
             for slot, state in self._host_states.items():
                 shared.host_state[state.name] = np.array(to_host(values[slot]))
+        if pending and all(route.owned) and not self._schedule.changed:
+            return lambda: self._results(pending, leaves, values, route, on_device)
+        results = self._results(pending, leaves, values, route, on_device)
+        return lambda: results
+
+    def _results(
+        self,
+        pending: Pending | None,
+        leaves: Sequence[Any],
+        values: dict[int, Any],
+        route: _Route,
+        on_device: bool,
+    ) -> list[Any]:
+        shared, dtypes = self._shared, self._dtypes
+        if pending:
+            pending.result()
         wrap = arguments.to_torch if any(map(arguments.is_torch, leaves)) else arguments.to_numpy
         results = []
         for slot, owned in zip(route.results, route.owned):
@@ -212,8 +261,9 @@ class Method:
                     f"{name}: the model writes to this argument, but it is read-only. Pass a copy."
                 )
 
-    def _execute(self, route: _Route, values: dict[int, Any]) -> None:
-        steps, position, dispatches = route.steps, 0, 0
+    def _execute(self, route: _Route, values: dict[int, Any]) -> Pending | None:
+        """If the last step is still running, the arrays that it gave are filled by its `result()`."""
+        steps, position, dispatches, pending = route.steps, 0, 0, None
         cpu_ops: dict[str, None] = {}
         rounds: dict[int, int] = {}
         while position < len(steps):
@@ -223,7 +273,11 @@ class Method:
                 inputs = [values[slot] for slot in step.inputs]
                 if narrowed := self._has_f64 and self._narrows(step):
                     inputs = [_converted(x, spec.type) for x, spec in zip(inputs, step.graph.inputs)]
-                results = runner.run(inputs, outputs, keep)
+                if position < len(steps) or step.bounded or self._has_f64:
+                    results = runner.run(inputs, outputs, keep)
+                else:
+                    pending = runner.start(inputs, outputs, keep=keep, read=not keep)
+                    results = pending.results
                 if narrowed:
                     kinds = [getattr(self._schedule.slots[slot], "type", None) for slot in slots]
                     results = list(map(_converted, results, kinds))
@@ -241,6 +295,7 @@ class Method:
                     raise FormatError(f"A loop in method {self.name!r} does not end.")
                 position = step.target
         self._shared.dispatches, self._shared.cpu_ops = dispatches, list(cpu_ops)
+        return pending
 
     def _longest(self, values: dict[int, Any]) -> int:
         """The most rounds of any loop, since ExecuTorch's loops run over some tensor's first dimension."""

@@ -1,7 +1,7 @@
 """Plays one Plan."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -82,15 +82,13 @@ class Pending:
 class Player:
     """Its methods run inside `with device.use():`."""
 
-    def __init__(
-        self, plan: Plan, store: Store, counters: Counters | None = None, scope: Hashable = None
-    ) -> None:
+    def __init__(self, plan: Plan, store: Store, counters: Counters | None = None) -> None:
         self.plan = plan
         self.device = store.device
         self.counters = counters or Counters()
         self._driver = driver = store.device.driver
         self._sizing = Sizing(plan)
-        self._buffers, self._pipelines = prepare(plan, store, scope or object())
+        self._buffers, self._pipelines = prepare(plan, store)
         self._params = driver.buffer(self._sizing.params_bytes, UNIFORM)
         users = [*plan.steps, *plan.inputs, *plan.outputs]
         used = {i for user in users for i in getattr(user, "buffers", ())}

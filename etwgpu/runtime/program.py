@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from etwgpu.runtime.method import Method, Shared
 from etwgpu.runtime.scheduler import schedules
 from etwgpu.runtime.store import Store
 from etwgpu.serialization import model
+from etwgpu.serialization.graph import SEED_KEY
 from etwgpu.serialization.pte import Source
 from etwgpu.shaders.target import Target
 
@@ -33,6 +34,7 @@ def load(
     *,
     device: int | str | None = None,
     data: Source | Sequence[Source] | None = None,
+    seed: int | None = None,
     lazy: bool = False,
     target: Target | None = None,
     **tuning: Any,
@@ -43,24 +45,36 @@ def load(
         source: A path, or the file's bytes.
         device: An adapter's index or part of its name. By default the best one.
         data: The .ptd file or files that hold the weights, if the .pte does not.
+        seed: Makes the model's random ops repeatable, from the load and from each `reset`.
         lazy: Leave the work for each method to its first call.
         target: Plan for these limits and features instead of the adapter's. `Target()` has WebGPU's
             defaults.
         **tuning: For tests and measurements: single fields of `Target`, such as `f16=False`, and the
             planner's `fuse=False` and `split=False`.
     """
-    return Program(source, device=device, data=data, lazy=lazy, target=target, **tuning)
+    return Program(source, device=device, data=data, seed=seed, lazy=lazy, target=target, **tuning)
 
 
 class Program:
     """A loaded .pte; see `load`. Calling it calls `forward`, or the only method there is."""
 
     def __init__(
-        self, source: Source, *, device: Any = None, data: Any = None, lazy: bool = False, **tuning: Any
+        self,
+        source: Source,
+        *,
+        device: Any = None,
+        data: Any = None,
+        seed: int | None = None,
+        lazy: bool = False,
+        **tuning: Any,
     ) -> None:
         source, data = _lasting(source), _lasting(data)
-        self._reload = functools.partial(load, source, device=device, data=data, lazy=lazy, **tuning)
+        self._reload = functools.partial(
+            load, source, device=device, data=data, seed=seed, lazy=lazy, **tuning
+        )
         file = model.read(source, data)
+        first = os.urandom(8) if seed is None else (seed % 2**64).to_bytes(8, "little")
+        file.named[SEED_KEY] = memoryview(first)
         try:
             planned = schedules(file)
         except FormatError as error:
@@ -98,6 +112,12 @@ class Program:
     ) -> Any:
         """A call that computes only some `outputs`, or leaves them `on_device`; see `Method.run`."""
         return self.method(self._default).run(args, kwargs, outputs=outputs, on_device=on_device)
+
+    def map(
+        self, batches: Iterable[Any], *, outputs: Sequence[str | int] | None = None, on_device: bool = False
+    ) -> Iterator[Any]:
+        """The result of each batch, with the host's work hidden behind the GPU's; see `Method.map`."""
+        return self.method(self._default).map(batches, outputs=outputs, on_device=on_device)
 
     @property
     def method_names(self) -> list[str]:

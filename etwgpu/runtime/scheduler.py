@@ -239,6 +239,8 @@ class _Builder:
             return "WebGPU has no float64"
         if node.op == MOVE:
             return None
+        if any(type(self.slots[slot]) in (float, bool) for slot in writes(node)):
+            return "its result is a number that the host works out"
         if node.op in self.blocked:
             return "it was kept off the GPU at export"
         # The file has a stand-in for each number that is computed, which may or may not suit the op.

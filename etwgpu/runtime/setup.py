@@ -17,15 +17,12 @@ BATCH_BYTES = 64 << 20
 SHARED = ("weight", "state", "derived")
 
 
-def prepare(plan: Plan, store: Store, scope: Hashable) -> tuple[dict[int, GPUBuffer], dict[int, Pipeline]]:
-    """The weights, states and derived buffers that calls use, and their pipelines, by position.
-
-    Plans with one `scope` share derived buffers.
-    """
+def prepare(plan: Plan, store: Store) -> tuple[dict[int, GPUBuffer], dict[int, Pipeline]]:
+    """The weights, states and derived buffers that calls use, and their pipelines, by position."""
     steps = [step for step in plan.steps if isinstance(step, Dispatch)]
     used = {i for user in (*steps, *plan.outputs) for i in getattr(user, "buffers", ())}
     kept = {i for i in used if plan.buffers[i].kind in SHARED}
-    names = {i: _name(plan.buffers[i], scope) for i in range(len(plan.buffers))}
+    names = {i: _name(plan.buffers[i]) for i in range(len(plan.buffers))}
     held = {i: buffer for i, name in names.items() if (buffer := store.derived.get(name)) is not None}
     setup = _needed(plan, {i for i in kept if plan.buffers[i].kind == "derived"}, set(held))
     compiling = {
@@ -70,8 +67,8 @@ def prepare(plan: Plan, store: Store, scope: Hashable) -> tuple[dict[int, GPUBuf
     return buffers, {step.shader: compiling[step.shader].result() for step in steps}
 
 
-def _name(spec: Buffer, scope: Hashable) -> Hashable:
-    return (scope, spec.key, spec.offset, spec.nbytes) if spec.kind == "derived" and spec.key else object()
+def _name(spec: Buffer) -> Hashable:
+    return (spec.key, spec.offset, spec.nbytes) if spec.kind == "derived" and spec.key else object()
 
 
 def _create(spec: Buffer, store: Store) -> GPUBuffer:

@@ -10,6 +10,9 @@ from typing import TypeAlias
 from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.sym import Size, Sym
 
+# The name and the data of the state that random ops draw from. Whoever loads a graph supplies it.
+SEED_KEY = "etwgpu/seed"
+
 
 @dataclass(frozen=True)
 class Ref:

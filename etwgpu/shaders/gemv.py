@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from etwgpu.ops import expr, shapes
+from etwgpu.ops import shapes
 from etwgpu.ops.expr import Expr
 from etwgpu.ops.primitives import Matmul
 from etwgpu.serialization import sym

@@ -133,7 +133,7 @@ def test_a_result_feeds_the_next_call_before_it_is_read(device):
 
 def test_players_share_state_and_derived_weights_and_drop_the_raw_ones(device):
     store, ones = store_of(device, plans.accumulate_data()), np.ones(4, "f")
-    first, second = (Player(plans.accumulate(), store, scope="graph") for _ in range(2))
+    first, second = (Player(plans.accumulate(), store) for _ in range(2))
     assert store.gpu_bytes == 16 + 16
     assert call(first, ones)[0].tolist() == [100, 101, 104, 109]
     assert call(second, ones)[0].tolist() == [100, 102, 108, 118]

@@ -61,7 +61,9 @@ fn log1p_f32(x: f32) -> f32 {
 
 // x to the power y, for finite x > 0 and |y| up to 2^32.
 fn positive_power(x: f32, y: f32) -> f32 {
-    if ((bitcast<u32>(x) & 0x7fffffu) == 0u) { return exp2_f32(f32(biased_exponent(x) - 127) * y); }
+    if ((bitcast<u32>(x) & 0x7fffffu) == 0u && y == leading_digits(y)) {
+        return exp2_f32(f32(biased_exponent(x) - 127) * y);
+    }
     if (x == floor(x) && y == floor(y) && y > 0.0 && y < 16.0) {
         // Products of whole numbers are exact while they fit.
         let factors = vec4f(x, x * x, (x * x) * (x * x), ((x * x) * (x * x)) * ((x * x) * (x * x)));

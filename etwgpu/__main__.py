@@ -1,0 +1,5 @@
+import sys
+
+from etwgpu.cli import main
+
+sys.exit(main())

@@ -1,0 +1,77 @@
+"""The `etwgpu` command. Each subcommand is a module here with `arguments(parser)` and `run(args)`."""
+
+import argparse
+import importlib
+import importlib.metadata
+import io
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from etwgpu.cli import common
+from etwgpu.errors import DeviceError, Error
+
+COMMANDS = {
+    "doctor": "list the adapters, and test the one that etwgpu would use",
+    "inspect": "show a file's methods, shapes and memory, and what is not delegated",
+    "run": "run a file on inputs from .npy, .npz or .safetensors files",
+    "bench": "time whole calls, from host input to host output",
+    "profile": "time each dispatch on the GPU, and name the ops behind it",
+    "compare": "check a file against PyTorch, saved goldens or its bundled cases",
+}
+FAILED, MISTAKE, NO_DEVICE, INTERRUPTED = 1, 2, 3, 130
+_EXIT_CODES = "exit codes: 0 done, 1 a check failed, 2 a bad argument or file, 3 no usable GPU"
+
+
+def _parser(chosen: str | None) -> argparse.ArgumentParser:
+    about = "Run ExecuTorch programs on any GPU through WebGPU."
+    parser = argparse.ArgumentParser("etwgpu", description=about, epilog=_EXIT_CODES)
+    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = commands.add_parser(
+            name, help=summary, epilog=_EXIT_CODES, formatter_class=argparse.RawDescriptionHelpFormatter
+        )
+        if name == chosen:
+            module = importlib.import_module(f"etwgpu.cli.{name}")
+            command.description = module.__doc__
+            module.arguments(command)
+            command.add_argument("--json", action="store_true", help="print JSON instead of text")
+            command.set_defaults(run=module.run)
+    return parser
+
+
+def version() -> str:
+    try:
+        return importlib.metadata.version("etwgpu")
+    except importlib.metadata.PackageNotFoundError:
+        return "(not installed)"
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = sys.argv[1:] if argv is None else argv
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # Names in a file are Unicode, and not every console is.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        parser = _parser(argv[0] if argv else None)
+        args = parser.parse_args(argv)
+        if args.command is None:
+            print(f"etwgpu {version()}" if args.version else parser.format_help())
+            return 0 if args.version else MISTAKE
+        code = args.run(args) or 0
+        sys.stdout.flush()
+        return int(code)
+    except BrokenPipeError:
+        # Or Python complains again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Error, OSError, MemoryError) as error:
+        message = str(error) or "There is not enough memory."
+        if "--json" in argv:
+            print(json.dumps({"error": type(error).__name__, "message": message}))
+        common.note(f"etwgpu: {message}")
+        return NO_DEVICE if isinstance(error, DeviceError) else MISTAKE
+    except KeyboardInterrupt:
+        return INTERRUPTED

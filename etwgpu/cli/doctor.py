@@ -1,0 +1,109 @@
+"""Lists the adapters with their features and limits, and tests the one that etwgpu would use."""
+
+import argparse
+import importlib.metadata
+import platform
+from typing import Any
+
+import numpy as np
+
+from etwgpu import cli
+from etwgpu.cli import common
+from etwgpu.errors import DeviceError
+from etwgpu.runtime.device import INSTALL_HINT, Device, adapters, get_device, name_of
+from etwgpu.runtime.executable import Executable
+from etwgpu.runtime.store import Store
+from etwgpu.serialization.dtype import DType
+from etwgpu.serialization.graph import Graph, Input, Node, Ref, TensorType
+from etwgpu.testing.tolerance import relative_error
+
+_FEATURES = ("shader-f16", "subgroup", "timestamp-query")
+_LIMITS = {
+    "max-buffer-size": "a buffer",
+    "max-storage-buffer-binding-size": "a binding",
+    "max-compute-workgroup-storage-size": "a workgroup",
+}
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    common.device_option(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    versions = {"python": platform.python_version()} | {
+        n: _version(n) for n in ("etwgpu", "wgpu", "torch", "executorch")
+    }
+    found = [
+        {
+            "name": name_of(adapter),
+            "type": adapter.info["adapter_type"],
+            "driver": adapter.info["description"],
+            "features": sorted(adapter.features),
+            "limits": adapter.limits,
+        }
+        for adapter in adapters()
+    ]
+    lines = [
+        platform.platform(),
+        ", ".join(f"{name} {number or 'not installed'}" for name, number in versions.items()),
+    ]
+    for index, entry in enumerate(found):
+        rows = [
+            ("Type", f"{entry['type']}, {entry['driver']}"),
+            (
+                "Features",
+                ", ".join(f"{name} {'yes' if name in entry['features'] else 'no'}" for name in _FEATURES),
+            ),
+            (
+                "Limits",
+                ", ".join(f"{common.size(entry['limits'][key])} {what}" for key, what in _LIMITS.items()),
+            ),
+        ]
+        lines += ["", f"{index}: {entry['name']}", common.table(rows, indent=3)]
+
+    data: dict[str, Any] = {"versions": versions, "adapters": found, "device": None, "self_test": None}
+    try:
+        device = get_device(args.device)
+        error = _self_test(device)
+    except DeviceError as problem:
+        code, advice = cli.NO_DEVICE, [str(problem)]
+    else:
+        code = 0 if error < 1e-5 else cli.FAILED
+        data |= {"device": device.name, "self_test": error}
+        lines += [
+            "",
+            f"The self-test on {device.name} {'FAILED' if code else 'passed'}, with an error of {error:.1e}.",
+        ]
+        advice = ["Update the graphics driver, or choose another adapter with --device."] * bool(code)
+        advice += [
+            f"This adapter is the CPU. If the machine has a GPU: {INSTALL_HINT}"
+        ] * device.target.software
+    advice += ["To export models too: pip install 'etwgpu[export]'"] * (not versions["executorch"])
+    common.emit(args, data | {"ok": not code, "advice": advice}, *lines, *advice)
+    return code
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _self_test(device: Device) -> float:
+    """The error of `softmax(a @ b)`, which takes tiles, barriers and a reduction, against NumPy."""
+    a, b = (np.random.default_rng(0).random(shape, np.float32) for shape in ((65, 33), (33, 129)))
+    graph = Graph(
+        inputs=[
+            Input(i, name, TensorType(DType.float32, x.shape))
+            for i, (name, x) in enumerate({"a": a, "b": b}.items())
+        ],
+        nodes=[
+            Node("aten.mm.default", (Ref(0), Ref(1)), {}, (2,)),
+            Node("aten._softmax.default", (Ref(2), 1, False), {}, (3,)),
+        ],
+        outputs=[Ref(3)],
+    )
+    (got,) = Executable(graph, Store(device, {}.__getitem__)).run([a, b])
+    weights = np.exp(a.astype(np.float64) @ b)
+    return relative_error(np.asarray(got), weights / weights.sum(1, keepdims=True))

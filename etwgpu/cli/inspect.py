@@ -1,0 +1,139 @@
+"""Shows what a .pte holds: methods, shapes and bounds, memory, and what is not delegated. Needs no GPU."""
+
+import argparse
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from etwgpu import planner
+from etwgpu.cli import common
+from etwgpu.errors import Unsupported
+from etwgpu.planner.plan import Dispatch, Options, Port
+from etwgpu.runtime.steps import Host, Region, Schedule, schedules
+from etwgpu.serialization import checks, model, pte, sym
+from etwgpu.serialization.graph import TensorType
+from etwgpu.shaders.target import Target
+
+_ACTIVATIONS = ("input", "output", "scratch")
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("program", type=Path, help="a .pte file")
+    common.data_option(parser)
+    parser.add_argument("--ops", action="store_true", help="also count the ops on the GPU")
+
+
+def run(args: argparse.Namespace) -> None:
+    file = model.read(args.program, args.data)
+    planned = schedules(file)
+    methods = {
+        name: _describe(file, name, planned[name]) for name in common.progress(list(planned), "methods")
+    }
+    nbytes = args.program.stat().st_size
+    lines = [f"{args.program}: {common.size(nbytes)}"]
+    for name, method in methods.items():
+        lines += ["", name, common.table(_rows(method, args.ops), indent=2)]
+    common.emit(args, {"file": str(args.program), "bytes": nbytes, "methods": methods}, *lines)
+
+
+def _describe(file: model.Model, name: str, schedule: Schedule) -> dict[str, Any]:
+    method = file.methods[name]
+    signature, graphs = method.signature, [step.graph for step in schedule.steps if isinstance(step, Region)]
+    sizes = checks.flat(getattr(p.type, "shape", p.type) for p in signature.inputs)
+    atoms = [atom for size in sizes if isinstance(size, sym.Sym) for atom in sym.symbols(size)]
+    names = {atom: f"s{i}" for i, atom in enumerate(dict.fromkeys(atoms))}
+
+    def dimension(size: sym.Size) -> int | str:
+        if isinstance(size, int):
+            return size
+        known = sym.symbols(size) <= names.keys()
+        return str(sym.substitute(size, lambda a: sym.symbol(names[a], a.lo, a.hi))) if known else "?"
+
+    def typed(label: str, kind: Any) -> dict[str, Any]:
+        if isinstance(kind, pte.Tensor):
+            return typed(label, kind.type) | ({"shape": ["?"] * len(kind.type.shape)} if kind.dynamic else {})
+        if isinstance(kind, TensorType | Port):
+            return {"name": label, "dtype": kind.dtype.name, "shape": list(map(dimension, kind.shape))}
+        return {"name": label, "value": dimension(kind) if isinstance(kind, sym.Sym) else kind}
+
+    results = {slot: schedule.slots[slot] for slot in schedule.results}
+    problems, dispatches, activations = dict(schedule.missing), 0, [0, 0]
+    for step in (step for step in schedule.steps if isinstance(step, Region)):
+        try:
+            plan = planner.plan(step.graph, file.data, Target(), Options())
+        except Unsupported as error:
+            # The bounds of a stock file need not fit each other.
+            problems |= {} if step.bounded else {"a delegate": str(error)}
+            continue
+        dispatches += sum(isinstance(s, Dispatch) and sym.typical(s.groups) > 0 for s in plan.steps)
+        for i, measure in enumerate((sym.typical, sym.high)):
+            activations[i] += sum(measure(b.nbytes) for b in plan.buffers if b.kind in _ACTIVATIONS)
+        given = dict(zip(method.code.inputs, signature.inputs))
+        direct = all(
+            slot in given and given[slot].type == i.type for slot, i in zip(step.inputs, step.graph.inputs)
+        )
+        if direct and not step.bounded:
+            results |= dict(zip(step.outputs, plan.outputs))
+
+    bounded = all(atom.hi < sym.INT64_MAX for atom in names)
+    return {
+        "inputs": [typed(p.name, p.type) for p in signature.inputs],
+        "results": [
+            typed(path or "0", results[i]) for path, i in zip(signature.results.paths(), schedule.results)
+        ],
+        "sizes": {n: {"min": a.lo, "max": a.hi if a.hi < sym.INT64_MAX else None} for a, n in names.items()},
+        "delegates": [
+            call.backend for call in method.code.instructions if isinstance(call, pte.DelegateCall)
+        ],
+        "precision": graphs[0].precision if graphs else "f32",
+        "ops": dict(Counter(node.op for graph in graphs for node in graph.nodes).most_common()),
+        "dispatches": dispatches,
+        "weight_bytes": sum(
+            {c.key: checks.nbytes(c.type) for graph in graphs for c in graph.constants}.values()
+        ),
+        "state_bytes": sum(
+            {s.name: checks.nbytes(s.type) for graph in graphs for s in graph.states}.values()
+        ),
+        "activation_bytes": {"typical": activations[0], "max": activations[1] if bounded else None},
+        "not_delegated": [vars(omission) for omission in signature.omissions],
+        "cpu_ops": sorted({step.node.op for step in schedule.steps if isinstance(step, Host) and step.torch}),
+        "cannot_run": problems,
+    }
+
+
+def _rows(method: dict[str, Any], with_ops: bool) -> list[tuple[str, str]]:
+    def typed(entry: dict[str, Any]) -> str:
+        kind = (
+            f"{entry['dtype']}[{', '.join(map(str, entry['shape']))}]" if "dtype" in entry else entry["value"]
+        )
+        return f"{entry['name']}: {kind}"
+
+    def bounds(name: str, low: int, high: int | None) -> str:
+        return f"{name}: {low} or more" if high is None else f"{name}: {low} to {high}"
+
+    typical, most = method["activation_bytes"].values()
+    growth = "" if most in (None, typical) else f", and {common.size(most)} at the bounds"
+    omitted: dict[str, list[dict[str, Any]]] = {}
+    for omission in method["not_delegated"]:
+        omitted.setdefault(f"{omission['op']}: {omission['reason']}", []).append(omission)
+    sections = {
+        "Inputs": list(map(typed, method["inputs"])),
+        "Results": list(map(typed, method["results"])),
+        "Sizes": [bounds(name, *limits.values()) for name, limits in method["sizes"].items()],
+        "Delegates": [f"{count} of {name}" for name, count in Counter(method["delegates"]).items()]
+        or ["none"],
+        "On the GPU": [
+            f"{sum(method['ops'].values())} ops in {method['dispatches']} dispatches, {method['precision']}"
+        ],
+        "Ops": [f"{count:4} {op}" for op, count in method["ops"].items() if with_ops],
+        "Weights": [common.size(method["weight_bytes"])],
+        "State": [common.size(method["state_bytes"])] * bool(method["state_bytes"]),
+        "Activations": [common.size(typical) + " at typical sizes" * bool(method["sizes"]) + growth],
+        "Not delegated": [
+            f"{what}; {len(nodes)} of them, the first at {' '.join(filter(None, (nodes[0]['module'], nodes[0]['source'])))}"
+            for what, nodes in omitted.items()
+        ],
+        "On the CPU": method["cpu_ops"],
+        "Cannot run": [f"{op}: {reason}" for op, reason in method["cannot_run"].items()],
+    }
+    return [("" if i else title, line) for title, lines in sections.items() for i, line in enumerate(lines)]

@@ -1,0 +1,76 @@
+"""Tensors made from numbers and sizes. They take no memory unless a kernel needs them there."""
+
+import math
+from functools import partial
+from typing import Any
+
+from etwgpu.ops import expr, shapes
+from etwgpu.ops.dtypes import F32, I64, kind
+from etwgpu.ops.expr import Expr, Number
+from etwgpu.ops.registry import lowers
+from etwgpu.ops.tensor import Tensor, build, full
+from etwgpu.serialization import sym
+from etwgpu.serialization.dtype import DType
+from etwgpu.serialization.sym import Size
+
+
+@lowers("aten.full.default")
+def filled(size: list[Size], fill_value: Tensor | Number, *, dtype: DType | None = None) -> Tensor:
+    dtype = dtype or expr.type_of(fill_value)
+    if isinstance(fill_value, Tensor):
+        return fill_value.to(dtype).expand(*size)
+    return full(size, fill_value, dtype)
+
+
+@lowers("aten.full_like.default", "aten.fill.Scalar", "aten.fill.Tensor", "aten.copy.default")
+def filled_like(
+    x: Tensor, fill_value: Tensor | Number, non_blocking: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    if isinstance(fill_value, Tensor):
+        fill_value = fill_value.without(*range(fill_value.rank - x.rank))
+    return filled(list(x.shape), fill_value, dtype=dtype or x.dtype)
+
+
+@lowers("aten.scalar_tensor.default")
+def scalar_tensor(value: Tensor | Number, *, dtype: DType | None = None) -> Tensor:
+    return filled([], value, dtype=dtype or F32)
+
+
+def constant(value: int, size: list[Size], *strides: Any, dtype: DType | None = None) -> Tensor:
+    return full(size, value, dtype or F32)
+
+
+_EMPTY = ("aten.empty.memory_format", "aten.empty_strided.default", "aten.empty_permuted.default")
+lowers("aten.zeros.default", "dim_order_ops._empty_dim_order.default", *_EMPTY)(partial(constant, 0))
+lowers("aten.ones.default")(partial(constant, 1))
+lowers("aten.zeros_like.default", "aten.empty_like.default")(partial(filled_like, fill_value=0))
+lowers("aten.ones_like.default")(partial(filled_like, fill_value=1))
+
+
+@lowers("aten.arange.start_step", "aten.arange.start")
+def arange(start: Any, end: Any, step: Any = 1, *, dtype: DType | None = None) -> Tensor:
+    """Limit: where a bound is dynamic, all three must be whole numbers."""
+    bounds = (start, end, step)
+    dtype = dtype or (F32 if any(isinstance(n, float) for n in bounds) else I64)
+    if kind(dtype) == 1 or all(not isinstance(n, float) or n.is_integer() for n in bounds):
+        start, end, step = (int(n) if isinstance(n, float) else n for n in bounds)
+        shapes.require(1 - sym.eq(step, 0), "the step of a range is zero")
+        length = -((start - end) // step)
+    else:
+        length = math.ceil((end - start) / step)
+
+    def element(i: Size) -> Expr:
+        if isinstance(start, float) or isinstance(step, float):
+            return (expr.of(i, F32) * step + start).to(dtype)
+        if max(-sym.low(start), sym.high(start), -sym.low(end), sym.high(end)) < 2**31 or (
+            start == 0 and step == 1
+        ):
+            return expr.of(start + i * step, dtype)
+        return (expr.of(i, I64) * step + start).to(dtype)
+
+    return build([length], element)
+
+
+@lowers("aten.arange.default")
+def arange_from_zero(end: Number, *, dtype: DType | None = None) -> Tensor:
+    return arange(0, end, dtype=dtype)

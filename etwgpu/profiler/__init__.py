@@ -1,0 +1,108 @@
+"""Where the time of a call goes: each dispatch by the GPU's own clock, with the ops behind it."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from etwgpu.profiler.peaks import Ceilings, ceilings
+from etwgpu.runtime.executable import Executable
+from etwgpu.runtime.program import Program
+
+__all__ = ["Ceilings", "Kernel", "Profile", "ceilings", "profile"]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One dispatch. `traffic` is the bytes that it must read and write, were each touched once."""
+
+    label: str
+    ops: list[str]
+    modules: list[str]
+    sources: list[str]
+    seconds: float
+    groups: int
+    flops: int
+    traffic: int
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`call_seconds` is a whole ordinary call, and `host_seconds` its uploads, encoding and submits."""
+
+    device: str
+    kernels: list[Kernel]
+    call_seconds: float
+    host_seconds: float
+    cpu_ops: list[str]
+
+    @property
+    def gpu_seconds(self) -> float:
+        return sum(kernel.seconds for kernel in self.kernels)
+
+    def trace(self) -> dict[str, Any]:
+        """Chrome's trace format, which Perfetto opens. The dispatches lie end to end, after the submit."""
+
+        def span(track: int, name: str, start: float, seconds: float, **details: Any) -> dict[str, Any]:
+            times = {"ts": round(start * 1e6, 3), "dur": round(seconds * 1e6, 3)}
+            return {"ph": "X", "pid": 1, "tid": track, "name": name, **times, "args": details}
+
+        events = [
+            {"ph": "M", "pid": 1, "tid": track, "name": "thread_name", "args": {"name": name}}
+            for track, name in enumerate(("Host", self.device), 1)
+        ]
+        now = self.host_seconds
+        events.append(span(1, "upload, encode, submit", 0, now))
+        events.append(span(1, "wait, download", now, max(self.call_seconds - now, 0), cpu_ops=self.cpu_ops))
+        for kernel in self.kernels:
+            details = {name: value for name, value in vars(kernel).items() if name != "seconds"}
+            events.append(
+                span(2, " ".join([kernel.label, *kernel.modules[:1]]), now, kernel.seconds, **details)
+            )
+            # Slices that overlap by a rounding error would be dropped.
+            now += kernel.seconds + 2e-9
+        return {"traceEvents": events, "displayTimeUnit": "ms"}
+
+
+def profile(
+    program: Program,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] | None = None,
+    *,
+    method: str | None = None,
+    calls: int = 10,
+) -> Profile:
+    """Medians over `calls` calls. They change the program's state as any call does."""
+    chosen = program.method(method)
+    executions = chosen.executions(args, kwargs)
+    call_seconds = _median(lambda: _timed(lambda: chosen.run(args, kwargs))[0], calls)
+
+    def submit(executable: Executable, inputs: list[Any]) -> float:
+        seconds, pending = _timed(lambda: executable.start(inputs))
+        pending.result()
+        return seconds
+
+    host_seconds = _median(lambda: sum(submit(*execution) for execution in executions), calls)
+    kernels = []
+    for executable, inputs in executions:
+        for timings in zip(*(executable.profile(inputs) for _ in range(calls))):
+            first, seconds = timings[0], statistics.median(timing.seconds for timing in timings)
+            nodes = [executable.graph.nodes[position] for position in first.dispatch.nodes]
+            ops, modules, sources = (
+                [name for name in dict.fromkeys(getattr(node, field) for node in nodes) if name]
+                for field in ("op", "module", "source")
+            )
+            work = first.groups, first.flops, first.traffic
+            kernels.append(Kernel(first.dispatch.label, ops, modules, sources, seconds, *work))
+    return Profile(program.device.name, kernels, call_seconds, host_seconds, program.stats.cpu_ops)
+
+
+def _timed(call: Callable[[], Any]) -> tuple[float, Any]:
+    began = time.perf_counter()
+    result = call()
+    return time.perf_counter() - began, result
+
+
+def _median(measure: Callable[[], float], count: int) -> float:
+    return statistics.median(measure() for _ in range(count))

@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+import etwgpu
+
+
+@pytest.fixture
+def check(export):
+    """Asserts that a function gives eager's results, with every op on the GPU.
+
+    `dynamic` names, for each argument, the dimensions that `runs` vary. `exact` allows no error.
+    """
+
+    def check(model, *example, dynamic=None, runs=(), exact=False, **options):
+        if dynamic:
+            options["dynamic_shapes"] = [dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in dynamic]
+        options |= {"rtol": 0, "atol": 0} if exact else {}
+        etwgpu.testing.assert_matches_eager(model, example, runs=[example, *runs], **options)
+
+    torch.manual_seed(0)
+    return check

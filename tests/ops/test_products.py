@@ -1,0 +1,99 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.ops.samples import WIDTHS, integers
+
+# Without this, a software driver gets only its own small tiles.
+GPU_TILES = {"software": False}
+
+
+def test_a_product_of_three_live_sizes(check):
+    sizes = [(9, 7, 5), (1, 257, 65), (257, 1, 63), (64, 255, 1), (65, 64, 256), (3, 63, 255)]
+    runs = [(integers(m, k), integers(k, n)) for m, k, n in sizes]
+    check(lambda a, b: (a @ b, b.T @ a.T), *runs[0], dynamic=[[0, 1], [0, 1]], runs=runs, exact=True)
+
+
+@pytest.mark.parametrize("load", [{}, GPU_TILES], ids=["own", "gpu"])
+@pytest.mark.parametrize(("depth", "width"), [(256, 64), (65, 63)])
+def test_a_linear_layer_takes_a_route_for_each_row_count(depth, width, load, check):
+    model = nn.Sequential(nn.Linear(depth, width), nn.ReLU())
+    for tensor in model.parameters():
+        tensor.data = integers(*tensor.shape)
+    runs = [integers(rows, depth) for rows in (4, 5, *WIDTHS)]
+    shapes = [{0: torch.export.Dim("rows", min=1, max=300)}]
+    check(model, integers(20, depth), dynamic_shapes=shapes, runs=runs, exact=True, load=load)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.int64, torch.float16], ids=str)
+def test_batches_and_vectors(dtype, check):
+    def model(a, b):
+        return a @ b, a[0, 0, 0] @ b, a @ b[0, :, 0], torch.baddbmm(a[0, :, :, :1], a[0], b, alpha=2, beta=3)
+
+    check(model, integers(2, 3, 5, 9, dtype=dtype), integers(3, 9, 6, dtype=dtype), exact=True)
+
+
+def test_more_batches_than_one_grid_dimension_holds(check):
+    check(lambda a, b: a @ b, integers(66_001, 2, 3), integers(66_001, 3, 5), exact=True)
+
+
+def test_a_product_deeper_than_a_driver_loops(check):
+    a = integers(6, 300_000).sign()
+    check(lambda a: (a @ a.T, a[:1] @ a.T), a, exact=True)
+
+
+class Each(nn.ModuleList):
+    def forward(self, x):
+        return [layer(x) for layer in self]
+
+
+@pytest.mark.parametrize("load", [{}, GPU_TILES], ids=["own", "gpu"])
+def test_convolutions_at_live_sizes(load, check):
+    model = Each(
+        [
+            nn.Sequential(
+                nn.Conv2d(6, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, 12, 3, 2), nn.Conv2d(12, 5, 1)
+            ),
+            nn.Conv2d(6, 12, 3, stride=(1, 2), padding=(2, 1), dilation=(2, 3), groups=6),
+            nn.Conv2d(6, 10, (2, 3), stride=(3, 1), dilation=(1, 2), groups=2),
+        ]
+    )
+    runs = [torch.randn(1, 6, 9, 65), torch.randn(3, 6, 21, 10)]
+    check(model, torch.randn(2, 6, 13, 17), dynamic=[[0, 2, 3]], runs=runs, load=load)
+
+
+def test_transposed_convolutions_and_other_ranks(check):
+    flat = nn.Sequential(nn.Flatten(2), nn.Conv1d(14, 4, 5, 2, 3), nn.ConvTranspose1d(4, 3, 4, 3))
+    deep = nn.Sequential(
+        nn.Unflatten(1, (2, 7)), nn.Conv3d(2, 4, 3, padding=1), nn.ConvTranspose3d(4, 2, 2, 2)
+    )
+    grouped = nn.ConvTranspose2d(14, 6, (3, 2), (2, 3), output_padding=(0, 2), dilation=(2, 1), groups=2)
+    check(Each([flat, deep, grouped, nn.ConvTranspose2d(14, 3, 3, 2, 1, 1)]), torch.randn(2, 14, 5, 6))
+
+
+@pytest.mark.parametrize(("head", "load"), [(8, {}), (64, GPU_TILES), (22, GPU_TILES), (300, {})], ids=str)
+def test_attention_at_live_lengths(head, load, check):
+    def model(q, k, v, visible):
+        attend = F.scaled_dot_product_attention
+        return attend(q, k, v, visible, enable_gqa=True), attend(q[:, :2], k, v, is_causal=True, scale=0.3)
+
+    def inputs(queries, keys):
+        visible = torch.rand(2, 1, queries, keys) > 0.3
+        visible[1, :, :2] = False
+        return torch.randn(2, 4, queries, head), *torch.randn(2, 2, 2, keys, head), visible
+
+    runs = [inputs(*sizes) for sizes in ((1, 257), (65, 1), (64, 63), (2, 700))]
+    check(model, *inputs(9, 11), dynamic=[[2], [2], [2], [2, 3]], runs=runs, load=load)
+
+
+def test_a_plain_softmax_over_hidden_keys_is_nan(check):
+    def model(q, visible):
+        return (q @ q.mT / 3).masked_fill(~visible, -torch.inf).softmax(-1) @ q
+
+    check(model, torch.randn(2, 3, 9, 8), torch.ones(9, 9, dtype=torch.bool).tril(-2))
+
+
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_recurrent_layers(layer, check):
+    check(layer(5, 6, bidirectional=True).eval(), torch.randn(3, 2, 5))

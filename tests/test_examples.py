@@ -1,0 +1,58 @@
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch.export import Dim
+
+import etwgpu
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*args, **env):
+    command, env = [sys.executable, *map(str, args)], {**os.environ, **env}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_the_demo_finds_the_sentence_that_answers_the_question():
+    output = python("examples/search.py", "How do I bake bread?")
+    assert re.search(r"bake bread\?\n +\S+ +Knead the dough", output)
+    assert float(re.search(r"eager PyTorch: (\S+)", output)[1]) < 1e-4
+    assert "0 ops on the CPU" in output
+
+
+@pytest.mark.slow
+def test_ray_data_predicts_every_row_in_order(tmp_path):
+    model, x = torch.nn.Sequential(torch.nn.Linear(6, 4), torch.nn.Softmax(1)), torch.randn(101, 6)
+    etwgpu.export(model, (x,), dynamic_shapes=[{0: Dim.DYNAMIC}]).save(tmp_path / "model.pte")
+    np.save(tmp_path / "x.npy", x)
+    # Ray stays on the loopback address. Without this file it asks cloud metadata services where it runs.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    local = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    files = (tmp_path / name for name in ("model.pte", "x.npy", "y.npy"))
+    home = dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path))
+    python("examples/ray_data.py", *files, "--batch-size", 16, **local, **home)
+    np.testing.assert_allclose(np.load(tmp_path / "y.npy"), model(x).detach(), atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "row"),
+    [
+        ("benchmarks --models minilm --runners etwgpu", "MiniLM"),
+        ("benchmarks.device", "One-op program"),
+        ("benchmarks.dynamic --models minilm", "MiniLM"),
+        ("benchmarks.memory --models minilm", "MiniLM"),
+        ("benchmarks.startup --runners etwgpu --repeats 1", "200 layers"),
+    ],
+)
+def test_a_benchmark_checks_its_outputs_and_prints_a_table(command, row):
+    assert re.search(rf"\| {row}.*\| +\d", python("-m", *command.split(), "--small"))
