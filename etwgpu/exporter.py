@@ -17,6 +17,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.utils import _pytree as pytree
 
 from etwgpu.errors import Error, ExportError
+from etwgpu.partitioner import dynamism
 from etwgpu.partitioner.partitioner import WgpuPartitioner
 from etwgpu.serialization import blob
 from etwgpu.serialization.files import replacing
@@ -181,6 +182,7 @@ def _lower(
             edge._named_data_store.add_named_data(
                 SIGNATURE_KEY.format(name), blob.write(blob.Blob(Graph(), signature))
             )
+        dynamism.bound_data_sizes(edge.exported_program(name))
     config = exir.ExecutorchBackendConfig(
         memory_planning_pass=_MemoryPlanning(),
         emit_mutable_buffer_names=True,

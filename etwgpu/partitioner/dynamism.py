@@ -6,6 +6,10 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from etwgpu.backend.values import dimensions
 
 _aten = torch.ops.aten
 
@@ -59,3 +63,15 @@ def warn_of_fixed(sizes: dict[str, torch.SymInt]) -> None:
                 f"It does so for the length of a map or an LSTM, for example.",
                 stacklevel=2,
             )
+
+
+def bound_data_sizes(program: ExportedProgram) -> None:
+    """ExecuTorch's memory plan wants a bound for each size that depends on data. We never read that plan."""
+    values = pytree.tree_leaves([node.meta.get("val") for node in program.graph.nodes])
+    for size in dimensions(values):
+        env = size.node.shape_env
+        for symbol in filter(env.is_unbacked_symint, size.node.expr.free_symbols):
+            bounds = env.var_to_range[symbol]
+            if not bounds.upper.is_Integer:
+                least = bounds.lower if bounds.lower.is_Integer else 0
+                env.var_to_range[symbol] = ValueRanges(least, least + 16)

@@ -7,6 +7,9 @@ import torch
 from executorch.exir.tracer import _default_decomposition_table
 from torch.export import ExportedProgram
 
+from etwgpu.ops import expr
+from etwgpu.serialization.dtype import DType
+
 _aten = torch.ops.aten
 _DOUBLES = (torch.float64, torch.complex128)
 
@@ -14,8 +17,8 @@ _DOUBLES = (torch.float64, torch.complex128)
 def _at_risk(tensor: Any, number: Any) -> bool:
     if not isinstance(tensor, torch.Tensor) or type(number) not in (int, float):
         return False
-    if tensor.dtype == torch.float16:
-        return bool(number) and not 2**-14 <= abs(number) <= 65504
+    if tensor.dtype in (torch.float16, torch.bfloat16):
+        return bool(expr.const(number, DType[str(tensor.dtype).removeprefix("torch.")]).detail != number)
     return tensor.dtype in _DOUBLES and isinstance(number, float)
 
 

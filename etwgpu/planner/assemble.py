@@ -146,9 +146,8 @@ class _Planner:
                 shader = shaders.setdefault(Shader(kernel.source, writes, kernel.trusted), len(shaders))
                 buffers = tuple(page for storage in kernel.storages for page in memory.pages(storage))
                 traffic = sym.total(storage.nbytes for storage in kernel.storages)
-                step = Dispatch(
-                    shader, buffers, kernel.params, kernel.groups, kernel.label, nodes, kernel.flops, traffic
-                )
+                about = (kernel.label, nodes, kernel.flops, traffic, kernel.problem)
+                step = Dispatch(shader, buffers, kernel.params, kernel.groups, *about)
                 (result.setup if group in at_load else result.steps).append(step)
             for item in (t for t in group.stored if t in self.flow.items):
                 result.steps.append(Readback(self.flow.items[item], memory.pages(self.storages[item])[0]))

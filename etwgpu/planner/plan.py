@@ -76,6 +76,8 @@ class Dispatch:
     nodes: tuple[int, ...] = ()
     flops: Size = 0
     traffic: Size = 0
+    # Which of `Plan.problems` it solves, if any.
+    problem: str = ""
 
 
 @dataclass(frozen=True)

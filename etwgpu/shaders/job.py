@@ -45,6 +45,7 @@ class Kernel:
     label: str
     flops: Size
     trusted: bool
+    problem: str
 
 
 @dataclass
@@ -82,6 +83,8 @@ class Job:
     roots: list[Tensor]
     members: Mapping[Tensor, Index]
     stored: list[Tensor]
+    # The problem that the kernels being made solve, if there was a choice.
+    problem: str = ""
     _reads: dict[tuple[Tensor, Index], Expr] = field(default_factory=dict)
 
     @property
@@ -146,5 +149,5 @@ class Job:
 
     def choose(self, problem: str, candidates: Sequence[T]) -> T:
         """The first of some equivalent ways to do `problem`, unless tuning found a faster one."""
-        self.around.problems[problem] = len(candidates)
+        self.problem, self.around.problems[problem] = problem, len(candidates)
         return candidates[self.around.choices.get(problem, 0) % len(candidates)]

@@ -30,7 +30,7 @@ def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
     kernels, floor = [], sym.low(rows) - 1
     if floor < gemv.MAX_ROWS and (sym.high(rows) <= gemv.MAX_ROWS or root.shape[:-2] == ()):
         kernels, floor = [gemv.gemv(root, job, rows <= gemv.MAX_ROWS)], gemv.MAX_ROWS
-    for tile, ceiling in _routes(root, job, floor):
+    for tile, ceiling, job.problem in _routes(root, job, floor):
         kernels += _tiled(root, job, tile, floor, ceiling)
         floor = ceiling
     return kernels
@@ -45,13 +45,13 @@ def _term_type(root: Matmul, job: Job) -> DType:
     return root.dtype
 
 
-def _routes(root: Matmul, job: Job, floor: int) -> list[tuple[Tile, int]]:
-    """Tiles for row counts above `floor`, each with the largest count that it serves."""
+def _routes(root: Matmul, job: Job, floor: int) -> list[tuple[Tile, int, str]]:
+    """Tiles for row counts above `floor`, each with the largest count that it serves, and its problem."""
     *batch, rows, columns = root.shape
     most, usual = sym.high(rows), max(sym.typical(rows), 1)
     count, n, k = map(sym.typical, (sym.product(batch), columns, root.a.shape[-1]))
     terms = _term_type(root, job)
-    routes: list[tuple[Tile, int]] = []
+    routes: list[tuple[Tile, int, str]] = []
     samples = [usual * ROUTE_SPAN**power // ROUTE_SPAN for power in range(4)]
     samples = [m for m in samples if max(floor, 15) < m <= most or m == usual > floor] or [min(most, 32)]
     for m in samples if floor < most else ():
@@ -59,7 +59,7 @@ def _routes(root: Matmul, job: Job, floor: int) -> list[tuple[Tile, int]]:
         tile = job.choose(f"matmul {terms} {count}x{m}x{n}x{k}", found)
         if routes and routes[-1][0] == tile:
             routes.pop()
-        routes.append((tile, most if m == samples[-1] else m * 3))
+        routes.append((tile, most if m == samples[-1] else m * 3, job.problem))
     return routes
 
 

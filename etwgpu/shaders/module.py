@@ -83,6 +83,7 @@ class Module:
             flops,
             # On a CPU driver a stray access would end the process.
             trusted=not (self.gathers or target.software),
+            problem=self.job.problem,
         )
 
     def fill(self, label: str, template: str, flops: Size = 0, **values: Any) -> Kernel:

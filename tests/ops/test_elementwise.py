@@ -150,7 +150,7 @@ def test_creation_follows_live_sizes(check):
 def test_size_arithmetic_and_derived_sizes(check):
     def model(a, b):
         n = a.shape[0]
-        return a + b[::2], torch.cat([a, b])[n // 2 :], b[: n % 3 + 1], a.new_ones(torch.sym_max(n - 4, 1))
+        return a + b[::2], torch.cat([a, b])[n:], b.view(n, 2) * (n % 3 + n // 2) - torch.sym_max(n - 9, 1)
 
     n = Dim("n", min=4, max=99)
     runs = [(integers(n), integers(2 * n)) for n in (99, 4, 33)]
