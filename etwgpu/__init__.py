@@ -1,8 +1,8 @@
 """Run ExecuTorch programs on any GPU through WebGPU."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
 
+from etwgpu import errors
 from etwgpu.errors import DeviceError, Error, ExportError, FormatError, InputError, Unsupported
 
 if TYPE_CHECKING:
@@ -42,14 +42,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'etwgpu' has no attribute {name!r}")
-    try:
-        module = importlib.import_module(f"etwgpu.{_HOMES[name]}")
-    except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] not in ("torch", "executorch", "sympy"):
-            raise
-        raise ExportError(
-            f"etwgpu.{name} needs torch and executorch, but {error.name} is not installed. "
-            f"Install them with: pip install 'etwgpu[export]'"
-        ) from error
+    module = errors.needing_torch(f"etwgpu.{_HOMES[name]}", f"etwgpu.{name}")
     globals()[name] = module if name == _HOMES[name] else getattr(module, name)
     return globals()[name]

@@ -1,5 +1,8 @@
 """Every error that etwgpu raises on purpose."""
 
+import importlib
+from types import ModuleType
+
 
 class Error(Exception):
     """Base class of all etwgpu errors."""
@@ -23,3 +26,16 @@ class DeviceError(Error):
 
 class Unsupported(Error):
     """An op cannot run on the GPU with these arguments; the message is the reason."""
+
+
+def needing_torch(module: str, feature: str) -> ModuleType:
+    """Imports a module that may use the `export` extra, and says what to install if that is missing."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] not in ("torch", "executorch", "sympy"):
+            raise
+        raise ExportError(
+            f"{feature} needs torch and executorch, but {error.name} is not installed. "
+            f"Install them with: pip install 'etwgpu[export]'"
+        ) from error

@@ -65,16 +65,13 @@ def export(
     tables = [given or {} for given in (example, kwargs, dynamic_shapes)]
     if not all(isinstance(table, Mapping) and set(table) <= set(model) for table in tables):
         raise ExportError(f"example, kwargs and dynamic_shapes must be dicts with keys among {list(model)}.")
+    samples = None if calibration is None else list(calibration)
+    options: dict[str, Any] = {"quantize": quantize, "calibration": samples, "group_size": group_size}
     programs = {
-        name: _trace(method, *(table.get(name) for table in tables), strict=strict)
+        name: trace(method, *(table.get(name) for table in tables), strict=strict, **options)
         for name, method in model.items()
     }
     _check_shared_buffers(programs)
-    if quantize is not None:
-        from etwgpu.backend.quantize import quantized
-
-        samples = None if calibration is None else list(calibration)
-        programs = {name: quantized(p, quantize, samples, group_size) for name, p in programs.items()}
     try:
         with warnings.catch_warnings():
             # Our files do keep the initial values of buffers.
@@ -84,6 +81,29 @@ def export(
         raise
     except Exception as error:
         raise ExportError(f"ExecuTorch cannot lower this model: {error}") from error
+
+
+TRACING = ("dynamic_shapes", "strict", "quantize", "calibration", "group_size")
+
+
+def trace(
+    model: Any,
+    example: Any = (),
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    strict: bool = False,
+    quantize: str | None = None,
+    calibration: Iterable[Any] | None = None,
+    group_size: int = 32,
+) -> ExportedProgram:
+    """The first half of `export`. The result still runs in eager, quantized or not."""
+    program = _trace(model, example, kwargs, dynamic_shapes, strict=strict)
+    if quantize is None:
+        return program
+    from etwgpu.backend.quantize import quantized
+
+    return quantized(program, quantize, None if calibration is None else list(calibration), group_size)
 
 
 class _Caller(torch.nn.Module):

@@ -26,7 +26,7 @@ jobs:
       - uses: actions/cache@v4
         with:
           path: ~/.cache/huggingface
-          key: models-${{ hashFiles('tests/models/*.py') }}
+          key: models-${{ hashFiles('tests/**/*pretrained*.py') }}
       - run: scripts/test
         shell: bash
         env:

@@ -9,7 +9,8 @@ from etwgpu import planner
 from etwgpu.cli import common
 from etwgpu.errors import Unsupported
 from etwgpu.planner.plan import Dispatch, Options, Port
-from etwgpu.runtime.steps import Host, Region, Schedule, schedules
+from etwgpu.runtime.scheduler import schedules
+from etwgpu.runtime.steps import Host, Region, Schedule
 from etwgpu.serialization import checks, model, pte, sym
 from etwgpu.serialization.graph import TensorType
 from etwgpu.shaders.target import Target

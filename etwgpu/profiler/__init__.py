@@ -75,7 +75,8 @@ def profile(
 ) -> Profile:
     """Medians over `calls` calls. They change the program's state as any call does."""
     chosen = program.method(method)
-    executions = chosen.executions(args, kwargs)
+    executions: list[tuple[Executable, list[Any]]] = []
+    chosen.observe(lambda executable, inputs: executions.append((executable, inputs)), args, kwargs)
     call_seconds = _median(lambda: _timed(lambda: chosen.run(args, kwargs))[0], calls)
 
     def submit(executable: Executable, inputs: list[Any]) -> float:

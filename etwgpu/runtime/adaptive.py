@@ -16,6 +16,7 @@ from etwgpu.serialization.graph import Graph, TensorType
 # How many graphs are kept where an op needs fixed sizes, or a float that changes.
 MAX_VARIANTS = 16
 _INT32_MAX = 2**31 - 1
+Observer = Callable[[Executable, list[Any]], None]
 
 
 class Adaptive:
@@ -32,7 +33,7 @@ class Adaptive:
         self._fixed = False
         self.current: Executable | None = None
 
-    def run(self, inputs: Sequence[Any], outputs: Outputs, on_device: bool) -> list[Any]:
+    def run(self, inputs: Sequence[Any], outputs: Outputs, on_device: bool, observer: Observer | None) -> list[Any]:
         sizes = [n for value in inputs for n in getattr(value, "shape", [value])]
         if len(sizes) != len(self._bounds):
             raise InputError("A tensor inside the model has the wrong number of dimensions.")
@@ -42,6 +43,9 @@ class Adaptive:
             # Other numbers than integers are part of the graph.
             given = [0 if isinstance(value, bool | float | None) else value for value in inputs]
             try:
+                if observer:
+                    self.current.prepare(outputs)
+                    observer(self.current, given)
                 return self.current.run(given, outputs, on_device)
             except Unsupported as error:
                 self.variants.popitem()[1].close()

@@ -9,7 +9,7 @@ import numpy as np
 
 from etwgpu.errors import Error, FormatError, InputError
 from etwgpu.runtime import arguments, cpu, scalars
-from etwgpu.runtime.adaptive import Adaptive
+from etwgpu.runtime.adaptive import Adaptive, Observer
 from etwgpu.runtime.arguments import to_host
 from etwgpu.runtime.executable import Executable, Outputs, bind
 from etwgpu.runtime.player import Pending
@@ -32,6 +32,7 @@ class Shared:
     host_state: dict[str, Any] = field(default_factory=dict)
     dispatches: int = 0
     cpu_ops: Sequence[str] = ()
+    observer: Observer | None = None
 
 
 class _Route(NamedTuple):
@@ -130,6 +131,15 @@ class Method:
         """The graphs that run on the GPU, for tools that print or profile their plans."""
         found = [list(r.variants.values()) if isinstance(r, Adaptive) else r for r in self._runners if r]
         return list(checks.flat(found))
+
+    def observe(self, observer: Observer, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+        """A call that shows `observer` each graph and its inputs, just before the GPU runs it."""
+        with self._shared.lock:
+            self._shared.observer = observer
+            try:
+                return self.run(args, kwargs)
+            finally:
+                self._shared.observer = None
 
     def prepare(self) -> None:
         """Plan and compile each graph whose sizes do not have to be learned from a call."""
@@ -273,7 +283,11 @@ class Method:
                 inputs = [values[slot] for slot in step.inputs]
                 if narrowed := self._has_f64 and self._narrows(step):
                     inputs = [_converted(x, spec.type) for x, spec in zip(inputs, step.graph.inputs)]
-                if position < len(steps) or step.bounded or self._has_f64:
+                if self._shared.observer and not step.bounded:
+                    self._shared.observer(runner, inputs)
+                if step.bounded:
+                    results = runner.run(inputs, outputs, keep, self._shared.observer)
+                elif position < len(steps) or self._has_f64:
                     results = runner.run(inputs, outputs, keep)
                 else:
                     pending = runner.start(inputs, outputs, keep=keep, read=not keep)

@@ -15,7 +15,7 @@ def check(export):
         if dynamic:
             options["dynamic_shapes"] = [dict.fromkeys(dims, torch.export.Dim.DYNAMIC) for dims in dynamic]
         options |= {"rtol": 0, "atol": 0} if exact else {}
-        etwgpu.testing.assert_matches_eager(model, example, runs=[example, *runs], **options)
+        etwgpu.testing.assert_matches_eager(model, example, runs=[example, *runs], widen=False, **options)
 
     torch.manual_seed(0)
     return check

@@ -1,0 +1,1 @@
+"""Other projects' test suites, run from their installed packages. Each module is a command."""
