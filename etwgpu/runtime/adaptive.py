@@ -33,7 +33,9 @@ class Adaptive:
         self._fixed = False
         self.current: Executable | None = None
 
-    def run(self, inputs: Sequence[Any], outputs: Outputs, on_device: bool, observer: Observer | None) -> list[Any]:
+    def run(
+        self, inputs: Sequence[Any], outputs: Outputs, on_device: bool, observer: Observer | None
+    ) -> list[Any]:
         sizes = [n for value in inputs for n in getattr(value, "shape", [value])]
         if len(sizes) != len(self._bounds):
             raise InputError("A tensor inside the model has the wrong number of dimensions.")

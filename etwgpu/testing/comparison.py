@@ -71,7 +71,11 @@ class Comparison:
         wrong = [check for check in self.checks if check.fault]
         cases = len({check.case for check in self.checks})
         largest = max((check.error for check in self.checks), default=0)
-        verdict = f"{len({check.case for check in wrong})} of {cases} cases differ" if wrong else f"All {cases} cases match"
+        verdict = (
+            f"{len({check.case for check in wrong})} of {cases} cases differ"
+            if wrong
+            else f"All {cases} cases match"
+        )
         lines = [f"{verdict}. The largest relative error is {largest:.2g}."]
         lines += [f"  {check.case}, {check.result}: {check.fault}" for check in wrong[:8]]
         lines += [f"  and {len(wrong) - 8} more"] * (len(wrong) > 8)
@@ -104,7 +108,9 @@ def as_value(leaf: Any) -> Value:
     if is_torch(leaf):
         dtype = str(leaf.dtype).removeprefix("torch.")
         return Value((leaf.float() if dtype == "bfloat16" else leaf).numpy(force=True).copy(), dtype)
-    return Value(np.array(leaf), leaf.dtype.name) if isinstance(leaf, np.ndarray | np.generic) else Value(leaf)
+    return (
+        Value(np.array(leaf), leaf.dtype.name) if isinstance(leaf, np.ndarray | np.generic) else Value(leaf)
+    )
 
 
 def observed(result: Any, call: Any) -> dict[str, Value]:
@@ -114,7 +120,9 @@ def observed(result: Any, call: Any) -> dict[str, Value]:
     return {name: as_value(leaf) for name, leaf in found}
 
 
-def judge(case: str, actual: Sequence[Value], expected: Mapping[str, Value], tolerance: Tolerance) -> list[Check]:
+def judge(
+    case: str, actual: Sequence[Value], expected: Mapping[str, Value], tolerance: Tolerance
+) -> list[Check]:
     if len(actual) != len(expected):
         fault = f"there are {len(actual)} results and arguments, but there should be {len(expected)}"
         return [Check(case, "all", np.inf, fault)]
@@ -122,12 +130,16 @@ def judge(case: str, actual: Sequence[Value], expected: Mapping[str, Value], tol
     for ours, (name, theirs) in zip(actual, expected.items()):
         fault = tolerance.fault(ours, theirs)
         if fault or name.startswith("result"):
-            error = relative_error(ours.data, theirs.data) if ours.dtype and theirs.dtype else float(bool(fault))
+            error = (
+                relative_error(ours.data, theirs.data) if ours.dtype and theirs.dtype else float(bool(fault))
+            )
             checks.append(Check(case, name, error, fault))
     return checks
 
 
 def describe(number: int, call: Any) -> str:
     """A case's name, like `case 2 (3x16, 5)`."""
-    parts = ["x".join(map(str, x.shape)) or "scalar" if hasattr(x, "shape") else repr(x) for x in leaves(call)]
+    parts = [
+        "x".join(map(str, x.shape)) or "scalar" if hasattr(x, "shape") else repr(x) for x in leaves(call)
+    ]
     return f"case {number} ({', '.join(parts[:4] + ['...'] * (len(parts) > 4))})"

@@ -118,7 +118,9 @@ def _call(args: Any, kwargs: Mapping[str, Any] | None) -> Any:
     return tuple(args) if isinstance(args, list | tuple) else (args,), dict(kwargs or {})
 
 
-def _cases(program: Program, method: str | None, example: Any, kwargs: Any, runs: Any) -> list[tuple[Any, bool]]:
+def _cases(
+    program: Program, method: str | None, example: Any, kwargs: Any, runs: Any
+) -> list[tuple[Any, bool]]:
     """Each call, and whether it is one that we made up."""
     if runs is not None:
         cases = [(_call(run, kwargs), False) for run in runs]
@@ -126,7 +128,10 @@ def _cases(program: Program, method: str | None, example: Any, kwargs: Any, runs
             raise InputError("runs is empty, so nothing would be compared.")
         return cases
     call = _call(example, kwargs)
-    return [(call, False), *((other, True) for other in sizes.variations(program.method(method).signature, call))]
+    return [
+        (call, False),
+        *((other, True) for other in sizes.variations(program.method(method).signature, call)),
+    ]
 
 
 def _compare(
@@ -194,12 +199,16 @@ class _Reference:
             self.widen = False
             return expected
         self.wide_calls = len(self.calls)
-        return {name: value._replace(noise=_noise(value, exact.get(name))) for name, value in expected.items()}
+        return {
+            name: value._replace(noise=_noise(value, exact.get(name))) for name, value in expected.items()
+        }
 
     def traced_call(self) -> Any:
         return self.calls[self.failed - 1]
 
-    def layers(self, exported: ExportedProgram, program: Program, method: str | None, tolerance: Tolerance) -> Any:
+    def layers(
+        self, exported: ExportedProgram, program: Program, method: str | None, tolerance: Tolerance
+    ) -> Any:
         program.reset()
         try:
             with torch.no_grad():

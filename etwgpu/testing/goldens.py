@@ -68,7 +68,9 @@ def replay(goldens: Location, source: Any, tolerance: Tolerance, **loading: Any)
                 actual = observed(method.run_flat(case.args), ())
             else:
                 actual = observed(method.run(case.args, case.kwargs), (case.args, case.kwargs))
-            found.add(name, judge(name, list(actual.values()), case.expected, tolerance), program.stats.cpu_ops)
+            found.add(
+                name, judge(name, list(actual.values()), case.expected, tolerance), program.stats.cpu_ops
+            )
     return found
 
 
@@ -132,7 +134,11 @@ def _saved(data: bytes) -> list[Case]:
                 raise ValueError
             return Value(entry["plain"])
         # Each tensor serves once, so that a small file cannot ask for many copies.
-        array, dtype, noise = np.array(tensors.pop(entry["tensor"])), str(entry["dtype"]), float(entry["noise"])
+        array, dtype, noise = (
+            np.array(tensors.pop(entry["tensor"])),
+            str(entry["dtype"]),
+            float(entry["noise"]),
+        )
         if dtype.startswith("complex"):
             real, imaginary = array
             array = np.stack([real, imaginary], -1).view(dtype)[..., 0]

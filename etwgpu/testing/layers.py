@@ -67,7 +67,9 @@ def _kept(method: Method, call: Any) -> dict[Any, list[Any]]:
 class _Walk(torch.fx.Interpreter):
     """One line may make several tensors of one shape, so each eager value takes the closest."""
 
-    def __init__(self, module: torch.fx.GraphModule, kept: dict[Any, list[Any]], tolerance: Tolerance) -> None:
+    def __init__(
+        self, module: torch.fx.GraphModule, kept: dict[Any, list[Any]], tolerance: Tolerance
+    ) -> None:
         super().__init__(module)
         self.kept, self.tolerance, self.layers = kept, tolerance, list[Layer]()
 

@@ -50,7 +50,9 @@ class Tolerance:
         ours, theirs = np.asarray(actual.data), np.asarray(expected.data)
         # NumPy has no bfloat16, so such a result arrives as float32.
         if expected.dtype not in ("", actual.dtype) and (actual.dtype, expected.dtype) != _WIDENED:
-            return f"the dtype is {actual.dtype or type(actual.data).__name__}, but should be {expected.dtype}"
+            return (
+                f"the dtype is {actual.dtype or type(actual.data).__name__}, but should be {expected.dtype}"
+            )
         if ours.shape != theirs.shape:
             return f"the shape is {list(ours.shape)}, but should be {list(theirs.shape)}"
         if ours.dtype.kind not in "biufc":

@@ -68,7 +68,11 @@ def main(doc, names, function, group=lambda name: "all"):
     results = {name: found for name, found in map(json.loads, kept) if name in names}
     todo = [name for name in names if name not in results or WRONG in dict(results[name])]
     with contextlib.ExitStack() as stack:
-        each = map if args.n == 1 else stack.enter_context(multiprocessing.get_context("spawn").Pool(args.n)).imap_unordered
+        each = (
+            map
+            if args.n == 1
+            else stack.enter_context(multiprocessing.get_context("spawn").Pool(args.n)).imap_unordered
+        )
         log = args.resume and stack.enter_context(args.resume.open("a", buffering=1))
         for name, found in each(functools.partial(_run, function), todo):
             results[name] = found

@@ -17,8 +17,25 @@ from tests.conformance.common import PASSED, REFUSED, UNEXPORTABLE, WRONG
 # Samples of one op share a file, since an export takes longer than a run.
 BATCH = 40
 # Their results are random or uninitialized.
-UNDEFINED = ("empty", "new_empty", "rand", "normal", "uniform", "bernoulli", "multinomial", "cauchy", "exponential")
-UNDEFINED += ("geometric", "log_normal", "resize_", "resize_as_", "nn.functional.rrelu", "nn.functional.fractional")
+UNDEFINED = (
+    "empty",
+    "new_empty",
+    "rand",
+    "normal",
+    "uniform",
+    "bernoulli",
+    "multinomial",
+    "cauchy",
+    "exponential",
+)
+UNDEFINED += (
+    "geometric",
+    "log_normal",
+    "resize_",
+    "resize_as_",
+    "nn.functional.rrelu",
+    "nn.functional.fractional",
+)
 # Of equal values, eager may name any.
 TIES = ("topk", "sort", "argsort", "kthvalue", "median", "nanmedian", "mode")
 
@@ -41,7 +58,11 @@ class Sample:
 
     def judge(self, results):
         expected, close = self(self.fresh()), functools.partial(torch.testing.assert_close, equal_nan=True)
-        if self.op.name in TIES and "stable': True" not in self.text and len(expected) + len(self.op.name.split("arg")) > 2:
+        if (
+            self.op.name in TIES
+            and "stable': True" not in self.text
+            and len(expected) + len(self.op.name.split("arg")) > 2
+        ):
             dim = [d for d in range(self.inputs[0].dim()) if self._names_values(d, results, expected)]
             results = [*results[:-1], expected[-1]] if dim else results
         try:
@@ -83,7 +104,9 @@ def attempt(samples):
         if not left:
             tensors = functools.partial(pytree.tree_map_only, np.ndarray, torch.from_numpy)
             return [sample.judge(tensors(result)) for sample, result in zip(samples, results)]
-        verdict = ("not claimed", unclaimed[0]) if unclaimed else (REFUSED, f"{left[0]}: {reasons.get(left[0])}")
+        verdict = (
+            ("not claimed", unclaimed[0]) if unclaimed else (REFUSED, f"{left[0]}: {reasons.get(left[0])}")
+        )
         if unclaimed and len(samples) > 1 and attempt(samples[:1]) == attempt(samples[-1:]) == [verdict]:
             return [verdict] * len(samples)
     except etwgpu.ExportError as error:
@@ -93,7 +116,9 @@ def attempt(samples):
     if len(samples) == 1:
         return [verdict]
     step = 1 if len(samples) <= 4 else -(-len(samples) // 4)
-    return [found for start in range(0, len(samples), step) for found in attempt(samples[start : start + step])]
+    return [
+        found for start in range(0, len(samples), step) for found in attempt(samples[start : start + step])
+    ]
 
 
 @functools.cache
@@ -102,7 +127,9 @@ def cases():
         f"{op.full_name} {str(dtype).removeprefix('torch.')}": (op, dtype)
         for op in op_db
         for dtype in (torch.float32, torch.int64, torch.bool)
-        if dtype in op.supported_dtypes("cpu") and not op.name.startswith(UNDEFINED) and "dropout" not in op.name
+        if dtype in op.supported_dtypes("cpu")
+        and not op.name.startswith(UNDEFINED)
+        and "dropout" not in op.name
     }
 
 
@@ -114,9 +141,14 @@ def run(name):
         with contextlib.suppress(Exception):
             sample = Sample(op, given)
             tensors = [x for x in (*sample.inputs, *sample(sample.fresh())) if isinstance(x, torch.Tensor)]
-            plain = all(x.layout == torch.strided and x.dtype not in (torch.float64, torch.complex128) for x in tensors)
+            plain = all(
+                x.layout == torch.strided and x.dtype not in (torch.float64, torch.complex128)
+                for x in tensors
+            )
             samples += [sample] * (plain and not given.kwargs.get("dropout_p"))
-    return [found for start in range(0, len(samples), BATCH) for found in attempt(samples[start : start + BATCH])]
+    return [
+        found for start in range(0, len(samples), BATCH) for found in attempt(samples[start : start + BATCH])
+    ]
 
 
 if __name__ == "__main__":

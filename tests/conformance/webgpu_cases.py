@@ -16,7 +16,11 @@ from tests.conformance import common
 @functools.cache
 def cases():
     suites = upstream.op_test_registry.items()
-    return {f"{op} {case.name or n}": (op, suite, case) for op, suite in suites for n, case in enumerate(suite.cases)}
+    return {
+        f"{op} {case.name or n}": (op, suite, case)
+        for op, suite in suites
+        for n, case in enumerate(suite.cases)
+    }
 
 
 def judge(file, inputs, goldens):
@@ -30,7 +34,9 @@ def judge(file, inputs, goldens):
             # As in their driver, an element passes if it is within either tolerance.
             room = np.maximum(entry["atol"], entry["rtol"] * abs(golden)) * inexact
             wrong = ~((got == golden) | (abs(got.astype(np.float64) - golden) <= room))
-            assert not wrong.any(), f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]}, not {golden[wrong][:3]}"
+            assert not wrong.any(), (
+                f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]}, not {golden[wrong][:3]}"
+            )
     except (AssertionError, etwgpu.Error) as error:
         return common.WRONG, common.brief(error)
     return common.PASSED, ""
