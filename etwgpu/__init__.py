@@ -7,6 +7,7 @@ from etwgpu.errors import DeviceError, Error, ExportError, FormatError, InputErr
 
 if TYPE_CHECKING:
     import etwgpu.testing as testing
+    from etwgpu.backend.quantizer import WgpuQuantizer
     from etwgpu.exporter import export
     from etwgpu.partitioner.partitioner import WgpuPartitioner
     from etwgpu.runtime.program import Program, load
@@ -22,6 +23,7 @@ __all__ = [
     "Program",
     "Unsupported",
     "WgpuPartitioner",
+    "WgpuQuantizer",
     "export",
     "load",
     "testing",
@@ -32,6 +34,7 @@ _HOMES = {
     "DeviceTensor": "runtime.tensor",
     "Program": "runtime.program",
     "WgpuPartitioner": "partitioner.partitioner",
+    "WgpuQuantizer": "backend.quantizer",
     "export": "exporter",
     "load": "runtime.program",
     "runtime": "runtime",

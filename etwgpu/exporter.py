@@ -103,7 +103,8 @@ def trace(
         return program
     from etwgpu.backend.quantize import quantized
 
-    return quantized(program, quantize, None if calibration is None else list(calibration), group_size)
+    samples = None if calibration is None else list(calibration)
+    return quantized(program, quantize, samples, group_size, dynamic_shapes)
 
 
 class _Caller(torch.nn.Module):

@@ -31,9 +31,9 @@ def compact(node: Node, tensor: torch.Tensor) -> tuple[torch.Tensor, str, list[A
     roles = {name for user in node.users for name, value in _arguments(user).items() if value is node}
     if roles <= {"zero_point", "zero_points"} and not tensor.any():
         return tensor.new_zeros([1] * tensor.dim()), "aten.expand_copy.default", [list(tensor.shape)], {}
-    if roles <= {"scale", "scales"} and tensor.dtype == torch.float32 and fits_half(tensor):
-        if tensor.half().float().equal(tensor):
-            return tensor.half(), "aten._to_copy.default", [], {"dtype": DType.float32}
+    is_scale = roles <= {"scale", "scales"} and tensor.dtype == torch.float32
+    if is_scale and fits_half(tensor) and tensor.half().float().equal(tensor):
+        return tensor.half(), "aten._to_copy.default", [], {"dtype": DType.float32}
     if roles <= {"input", "w_int8"} and tensor.dtype == torch.int8 and tensor.dim() > 1:
         declared = all((_arguments(user).get("quant_max") or 127) < 8 for user in node.users)
         if declared and tensor[0].numel() % 2 == 0 and tensor.min() >= -8 and tensor.max() < 8:
@@ -75,8 +75,9 @@ def check_scales(graph: Graph, weights: Mapping[Node, Any]) -> None:
                 good[max(len(scales) - padding, 1) :] |= scales[max(len(scales) - padding, 1) :] == 0
                 if not good.all():
                     raise ExportError(
-                        f"{layer(node)}: a {name} of {op_name(node.target)} is {scales[~good][0].item():g}, but "
-                        f"must be positive and finite. Look for NaN or infinity in the weights and calibration data."
+                        f"{layer(node)}: a {name} of {op_name(node.target)} is {scales[~good][0].item():g}, "
+                        "but must be positive and finite. Look for NaN or infinity in the weights and "
+                        "the calibration data."
                     )
 
 

@@ -31,7 +31,11 @@ _ao = torch.ops.torchao
 
 
 def quantized(
-    program: ExportedProgram, mode: str, calibration: Sequence[Any] | None = None, group_size: int = 32
+    program: ExportedProgram,
+    mode: str,
+    calibration: Sequence[Any] | None = None,
+    group_size: int = 32,
+    dynamic_shapes: Any = None,
 ) -> ExportedProgram:
     """A quantized copy of `program`. The arguments are those of `etwgpu.export`."""
     if mode not in MODES:
@@ -41,7 +45,7 @@ def quantized(
     if mode == "int8":
         from etwgpu.backend.quantizer import calibrated
 
-        return calibrated(program, calibration)
+        return calibrated(program, calibration, dynamic_shapes)
     with torch.no_grad():
         return _Rewrite(program, mode, group_size).result()
 
@@ -66,21 +70,14 @@ class _Rewrite:
         uses = defaultdict(list)
         for node in self.graph.nodes:
             position, transposed = table.get(op_name(node.target), (None, False))
-            spec = None if position is None else self.specs.get(node.args[position])
-            if (
-                spec
-                and spec.kind == InputKind.PARAMETER
-                and type(weight := self.weights[spec.target]) is torch.nn.Parameter
-            ):
-                if (
-                    weight.is_floating_point()
-                    and weight.numel()
-                    and (weight.dim() == 2 or "conv" in node.name)
-                ):
-                    # Tied weights are one tensor under several names.
-                    uses[weight.data_ptr(), weight.shape, weight.stride(), transposed].append(
-                        (node, position)
-                    )
+            if position is None or not (spec := self.specs.get(node.args[position])):
+                continue
+            weight = self.weights[spec.target] if spec.kind == InputKind.PARAMETER else None
+            if type(weight) is not torch.nn.Parameter or not weight.is_floating_point():
+                continue
+            if weight.numel() and (weight.dim() == 2 or "conv" in node.name):
+                # Tied weights are one tensor under several names.
+                uses[weight.data_ptr(), weight.shape, weight.stride(), transposed].append((node, position))
         for (*_, transposed), users in uses.items():
             self.replace(users, transposed)
         for node, spec in list(self.specs.items()):
@@ -99,8 +96,8 @@ class _Rewrite:
         block = [1, *weight.shape[1:]] if high == 127 else [1, self.group_size]
         if weight.shape[1] % block[1]:
             raise ExportError(
-                f"{layer(users[0][0])}: the weight has {weight.shape[1]} inputs, which do not divide into groups "
-                f"of {self.group_size}. Pass a group_size that fits, or quantize='int8-weights'."
+                f"{layer(users[0][0])}: the weight has {weight.shape[1]} inputs, which do not divide "
+                f"into groups of {self.group_size}. Pass a group_size that fits, or quantize='int8-weights'."
             )
         codes, scales = (self.parameter(source, *part) for part in _rounded(weight, block, high).items())
         for node, position in users:
@@ -115,7 +112,7 @@ class _Rewrite:
 
     def parameter(self, beside: Node, suffix: str, tensor: torch.Tensor) -> Node:
         with self.graph.inserting_after(beside):
-            node = self.graph.placeholder(f"{beside.name}_{suffix}")
+            node: Node = self.graph.placeholder(f"{beside.name}_{suffix}")
         node.target, name = (
             node.name,
             f"{self.specs[beside].target}_{node.name.removeprefix(beside.name + '_')}",
@@ -126,7 +123,7 @@ class _Rewrite:
         return node
 
     def call(self, user: Node, op: Any, *args: Any) -> Node:
-        node = self.graph.call_function(op, args)
+        node: Node = self.graph.call_function(op, args)
         node.meta = {
             key: user.meta[key] for key in ("nn_module_stack", "stack_trace", "torch_fn") if key in user.meta
         }

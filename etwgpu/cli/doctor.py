@@ -104,6 +104,6 @@ def _self_test(device: Device) -> float:
         ],
         outputs=[Ref(3)],
     )
-    (got,) = Executable(graph, Store(device, {}.__getitem__)).run([a, b])
+    (got,) = Executable(graph, Store(device, dict[str, memoryview]().__getitem__)).run([a, b])
     weights = np.exp(a.astype(np.float64) @ b)
     return relative_error(np.asarray(got), weights / weights.sum(1, keepdims=True))

@@ -131,7 +131,8 @@ def _rows(method: dict[str, Any], with_ops: bool) -> list[tuple[str, str]]:
         "State": [common.size(method["state_bytes"])] * bool(method["state_bytes"]),
         "Activations": [common.size(typical) + " at typical sizes" * bool(method["sizes"]) + growth],
         "Not delegated": [
-            f"{what}; {len(nodes)} of them, the first at {' '.join(filter(None, (nodes[0]['module'], nodes[0]['source'])))}"
+            f"{what}; {len(nodes)} of them, the first at "
+            + f"{nodes[0]['module']} {nodes[0]['source']}".strip()
             for what, nodes in omitted.items()
         ],
         "On the CPU": method["cpu_ops"],

@@ -59,7 +59,8 @@ def run(args: argparse.Namespace) -> None:
         {**asdict(found), "gpu_seconds": found.gpu_seconds, "ceilings": asdict(ceilings)},
         f"{found.device}; its measured top is {ceilings.bytes_per_second / 1e9:,.0f} GB/s "
         f"and {ceilings.flops_per_second / 1e9:,.0f} GFLOP/s",
-        f"A call takes {found.call_seconds * 1e3:.3f} ms: {found.host_seconds * 1e3:.3f} ms on the host until the "
+        f"A call takes {found.call_seconds * 1e3:.3f} ms: "
+        f"{found.host_seconds * 1e3:.3f} ms on the host until the "
         f"submit, and {found.gpu_seconds * 1e3:.3f} ms in {len(found.kernels)} dispatches, each timed alone",
         *[f"These ops ran on the CPU: {', '.join(found.cpu_ops)}"] * bool(found.cpu_ops),
         "",

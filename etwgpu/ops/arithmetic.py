@@ -57,7 +57,7 @@ def divide(x: Expr, other: Expr) -> Expr:
     if x.dtype is not F32:
         return x / other
     if other.op == "const" and abs(math.frexp(other.detail)[0]) == 0.5 and 1e-30 < abs(other.detail) < 1e30:
-        return x * (1 / other.detail)
+        return x * (1 / float(other.detail))
     return x.call("quotient", other)
 
 

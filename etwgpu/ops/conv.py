@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from etwgpu.ops import shapes
+from etwgpu.ops.affine import integer_product
 from etwgpu.ops.expr import Expr, Index
 from etwgpu.ops.primitives import matmul
 from etwgpu.ops.registry import lowers
@@ -67,10 +68,10 @@ def axes_of(
 
 
 def convolve(x: Tensor, weight: Tensor, axes: list[Axis], groups: int, fill: int = 0) -> Tensor:
-    """The convolution without its bias, in the register type. The input is padded with `fill`."""
-    if axes[0].transposed:
-        grouped = weight.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2)
-        weight = grouped.reshape(-1, *grouped.shape[2:])
+    """The convolution without its bias, in the register type. `weight` has a filter in each row.
+
+    The input is padded with `fill`.
+    """
     batch, (filters, depth) = x.shape[0], weight.shape[:2]
     shapes.same(x.shape[1], depth * groups, "the input channels and those of the weight")
     shapes.require(sym.eq(filters % groups, 0), "{} filters do not divide into {} groups", filters, groups)
@@ -133,5 +134,9 @@ def convolution(
     groups: int,
 ) -> Tensor:
     axes = axes_of(x, weight, stride, padding, dilation, transposed, output_padding)
-    result = convolve(x, weight.to(x.dtype), axes, groups)
+    if transposed:
+        grouped = weight.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2)
+        weight = grouped.reshape(-1, *grouped.shape[2:])
+    result = integer_product(x, weight, 0, lambda a, b, zero: convolve(a, b, axes, groups, zero), len(axes))
+    result = convolve(x, weight.to(x.dtype), axes, groups) if result is None else result
     return (result if bias is None else result + per_channel(bias, x.rank)).to(x.dtype)

@@ -61,12 +61,12 @@ def arange(start: Any, end: Any, step: Any = 1, *, dtype: DType | None = None) -
 
     def element(i: Size) -> Expr:
         if isinstance(start, float) or isinstance(step, float):
-            return (expr.of(i, F32) * step + start).to(dtype)
+            return expr.of(expr.of(i, F32) * step + start, dtype)
         if max(-sym.low(start), sym.high(start), -sym.low(end), sym.high(end)) < 2**31 or (
             start == 0 and step == 1
         ):
             return expr.of(start + i * step, dtype)
-        return (expr.of(i, I64) * step + start).to(dtype)
+        return expr.of(expr.of(i, I64) * step + start, dtype)
 
     return build([length], element)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from etwgpu.errors import Unsupported
-from etwgpu.ops import expr, shapes
+from etwgpu.ops import affine, expr, shapes
 from etwgpu.ops.dtypes import F32, I32, limits
 from etwgpu.ops.expr import Expr, Index, Number
 from etwgpu.ops.primitives import reduce
@@ -70,7 +70,8 @@ def dequantize(
         value = (code.to(F32) - expr.of(zero, F32)) * expr.of(scale, F32)
         return value.to(output_dtype or F32)
 
-    return pointwise(element, x, _checked(_spread(scale, x, block_size)), _spread(zero_point, x, block_size))
+    parts = affine.Affine(x, _checked(_spread(scale, x, block_size)), _spread(zero_point, x, block_size))
+    return affine.remember(pointwise(element, *parts), parts)
 
 
 @lowers("torchao.quantize_affine.default", whole=True)

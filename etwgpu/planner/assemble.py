@@ -84,7 +84,7 @@ class _Planner:
         """Also the copies of states that can be the states themselves, and the other states' new values."""
         updates = self.lowered.updates
         results = [x for x in self.outputs if isinstance(x, Tensor)]
-        sizes = [x for x in self.outputs if isinstance(x, sym.Sym)]
+        sizes: list[sym.Size] = [x for x in self.outputs if isinstance(x, sym.Sym)]
         sizes += [size for r in self.lowered.requirements for size in (r.condition, *r.values)]
         in_place: dict[Tensor, State] = {}
         for state, update in updates.items():
@@ -97,7 +97,9 @@ class _Planner:
             taken = set(updates.values())
             in_place = {c: s for c, s in in_place.items() if readers[s] == [c] and s not in taken}
         direct = set(in_place.values())
-        staged = {state: value.stored() for state, value in updates.items() if state not in direct}
+        staged: dict[State, Tensor] = {
+            state: value.stored() for state, value in updates.items() if state not in direct
+        }
         results += [staged.get(state, value) for state, value in updates.items()]
         return Flow(results, sizes, set(in_place), self.lowered.origins), in_place, staged
 

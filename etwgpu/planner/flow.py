@@ -69,11 +69,8 @@ class Flow:
 
     def operands(self, tensor: Tensor) -> tuple[Tensor, ...]:
         extra = getattr(tensor, "overwrites", None)
-        return (
-            ()
-            if tensor in self.given
-            else tuple(dict.fromkeys([*tensor.operands, *[extra] * (extra is not None)]))
-        )
+        found = tensor.operands if extra is None else (*tensor.operands, extra)
+        return () if tensor in self.given else tuple(dict.fromkeys(found))
 
     def _needs(self, tensor: Tensor) -> list[Tensor]:
         return [*self.operands(tensor), *self.awaits[tensor]]

@@ -66,14 +66,15 @@ def _costs(flow: Flow, stored: set[Tensor]) -> tuple[dict[Tensor, int], set[Tens
 
     Maps that are too large to inline are added to `stored`.
     """
-    costs, folded, packed = {}, set(), set()
+    costs, folded, packed = dict[Tensor, int](), set[Tensor](), set[Tensor]()
     cones: dict[Tensor, dict[Tensor, int]] = {}
     # These cost their readers a load, since fusion will most likely make them an epilogue.
     epilogues: set[Tensor] = set()
     for tensor in flow.tensors:
         if tensor in stored or not isinstance(tensor, Map):
             continue
-        cone = {tensor: sum(0 if p.op in _FREE else 1 if p.op in _CHEAP else 8 for p in tensor.parts)}
+        own = sum(0 if p.op in _FREE else 1 if p.op in _CHEAP else 8 for p in tensor.parts)
+        cone: dict[Tensor, int] = {tensor: own}
         for operand, times in Counter(read.detail for read in tensor.reads).items():
             small = 8 * sym.typical(operand.numel) <= sym.typical(tensor.numel)
             if operand in stored or operand in epilogues or operand in folded:
@@ -126,9 +127,10 @@ def _relieve_bindings(
             inlined = [t for t in flow.operands(tensor) if t not in stored]
             gain = {t: sum(map(pages, known[t])) - pages(t) for t in inlined}
             if not any(value > 0 for value in gain.values()):
+                total = sum(typical_bytes(t) for t in known[tensor] if t is not None)
                 raise Unsupported(
                     f"one kernel needs more than the {limit} buffers that this device binds; "
-                    f"its tensors take {sum(map(typical_bytes, (t for t in known[tensor] if t is not None))):,} bytes"
+                    f"its tensors take {total:,} bytes"
                 )
             stored.add(max(gain, key=gain.__getitem__))
     return len(stored) > before

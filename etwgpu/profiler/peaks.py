@@ -37,7 +37,7 @@ def ceilings(device: Device) -> Ceilings:
         plan.shaders.append(Shader(template.render(chains=CHAINS, rounds=ROUNDS), (False, True)))
     timings: list[Timing] = []
     with device.use():
-        player = Player(plan, Store(device, {}.__getitem__))
+        player = Player(plan, Store(device, dict[str, memoryview]().__getitem__))
         # An idle GPU takes a while to raise its clocks.
         while len(timings) < 400 and sum(timing.seconds for timing in timings) < 0.1:
             player.start([], {}, timings=timings).result()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from etwgpu.ops import expr, shapes
 from etwgpu.ops.dtypes import F32
@@ -72,7 +73,7 @@ def tiled_attention(root: Attention, job: Job, when: Size) -> Kernel:
         module.declare(f"var<workgroup> {name}: array<vec4f, {count}>;")
 
     for name, x in (("load_q", root.q), ("load_k", root.k), ("load_v", root.v)):
-        extents = {"batch": batches, "row": x.shape[-2], "quad": sym.ceil_div(x.shape[-1], 4)}
+        extents: dict[str, Any] = {"batch": batches, "row": x.shape[-2], "quad": sym.ceil_div(x.shape[-1], 4)}
         with module.function(name, returns="vec4f", **extents) as (code, (b, row, quad)):
             at, own = shapes.unflatten(b, batch), [quad * 4 + n for n in range(4)]
             values = [expr.branch(d < x.shape[-1], job.read(x, (*at, row, d)), 0.0) for d in own]

@@ -310,8 +310,8 @@ class Code:
             mask = f"{256**nbytes - 1:#x}u << {shift}"
             self.line(f"{self.module.accessor(place, 'blend')}({at}, {mask}, ({words[0]}) << {shift});")
         else:
-            store, at = self.module.accessor(place, "store", nbytes // 4), sym.floordiv(flat, len(values))
-            self.line(f"{store}({self.index(at)}, {WORDS[nbytes // 4]}({', '.join(words)}));")
+            store, first = self.module.accessor(place, "store", nbytes // 4), sym.floordiv(flat, len(values))
+            self.line(f"{store}({self.index(first)}, {WORDS[nbytes // 4]}({', '.join(words)}));")
 
 
 def _packed(values: Sequence[str], dtype: DType) -> str:

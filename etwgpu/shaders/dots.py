@@ -68,17 +68,16 @@ def _converted(code: Code, value: Expr, opaque: bool) -> Expr:
         return _field(
             code, code.let(f"u32({code.value(source.args[0])})"), source.args[1].detail, 4, 8, opaque
         )
-    if source is not value and source.op == "load" and source.dtype in (DType.int8, DType.uint8):
-        if found := code.words(source.detail, source.sizes[0]):
-            signed = source.dtype is DType.int8
-            return _field(
-                code, f"({found[0]} ^ {0x80808080 * signed:#x}u)", 8 * found[1], 8, 128 * signed, opaque
-            )
+    is_byte = source is not value and source.op == "load" and source.dtype in (DType.int8, DType.uint8)
+    if is_byte and (found := code.words(source.detail, source.sizes[0])):
+        signed = source.dtype is DType.int8
+        word = f"({found[0]} ^ {0x80808080 * signed:#x}u)"
+        return _field(code, word, 8 * found[1], 8, 128 * signed, opaque)
     return value
 
 
 def _field(code: Code, word: str, shift: int, width: int, bias: int, opaque: bool) -> Expr:
-    """Some bits of `word`, less `bias`. They are the low digits of a float whose exponent makes them whole."""
+    """Some bits of `word`, less `bias`. They become the low digits of a float, whole by its exponent."""
     word, shift = (f"({word} >> 16u)", shift - 16) if shift >= 16 else (word, shift)
     # Hidden from the compiler, the exponent stays in a register, and masking and merging are one instruction.
     exponent = code.let(f"{(150 - shift) << 23:#x}u" + " * grid.z" * opaque)

@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable
+from typing import Any
 
 from etwgpu.ops import expr, shapes
 from etwgpu.ops.dtypes import F32
@@ -30,7 +31,8 @@ def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
     kernels, floor = [], sym.low(rows) - 1
     if floor < gemv.MAX_ROWS and (sym.high(rows) <= gemv.MAX_ROWS or root.shape[:-2] == ()):
         kernels, floor = [gemv.gemv(root, job, rows <= gemv.MAX_ROWS)], gemv.MAX_ROWS
-    for tile, ceiling, job.problem in _routes(root, job, floor):
+    for tile, ceiling, problem in _routes(root, job, floor):
+        job.problem = problem
         kernels += _tiled(root, job, tile, floor, ceiling)
         floor = ceiling
     return kernels
@@ -80,7 +82,7 @@ def _tiled(root: Matmul, job: Job, tile: Tile, floor: int, ceiling: int) -> list
     def loader(name: str, side: Size, deep: bool, element: Callable[[Index, Size, Size], Expr]) -> None:
         """Four words of one row if `deep`, else one word of four rows. Terms past the end are zero."""
         lines, terms = (side, tile.k // 4) if deep else (sym.ceil_div(side, 4), tile.k)
-        extents = {"batch": batches, "line": lines, "step": steps, "term": terms}
+        extents: dict[str, Any] = {"batch": batches, "line": lines, "step": steps, "term": terms}
         with module.function(name, returns="vec4u", **extents) as (code, (b, line, step, term)):
             at, found = shapes.unflatten(b, batch), []
             for i, first in ((line, term * 4 + n) if deep else (line * 4 + n, term) for n in range(4)):
@@ -98,7 +100,7 @@ def _tiled(root: Matmul, job: Job, tile: Tile, floor: int, ceiling: int) -> list
     # Rows that the route never sees take no room.
     partial = Storage.of(root.dtype, (tile.parts, *batch, sym.min(rows, ceiling), columns), job.target)
     width = lanes_of(columns)
-    extents = {"part": tile.parts, "batch": batches, "row": rows, "column": columns // width}
+    extents: dict[str, Any] = {"part": tile.parts, "batch": batches, "row": rows, "column": columns // width}
     totals = f"totals: {vector if width == 4 else register(root.dtype)}"
     with module.function("finish", totals, **extents) as (code, (part, b, row, first)):
         indices = [(*shapes.unflatten(b, batch), row, first * width + n) for n in range(width)]
@@ -115,7 +117,8 @@ def _tiled(root: Matmul, job: Job, tile: Tile, floor: int, ceiling: int) -> list
     ]
     kernel = module.fill(
         f"matmul {suffix(term_type)} {tile}", "matmul.wgsl", 2 * root.numel * depth,
-        tile=tile, terms=suffix(term_type), vector=vector, width=width, operands=operands, deep_a=deep_a, deep_b=deep_b, **sizes,
+        tile=tile, terms=suffix(term_type), vector=vector, width=width,
+        operands=operands, deep_a=deep_a, deep_b=deep_b, **sizes,
     )  # fmt: skip
     if tile.parts == 1:
         return [kernel]

@@ -192,7 +192,7 @@ class _Reference:
             return expected
         self.wide = self.wide or _copy(self.model, torch.float64)
         try:
-            with _InFloat64():
+            with _InFloat64():  # type: ignore[no-untyped-call]
                 for call in self.calls[self.wide_calls :]:
                     exact = _observe(self.wide, pytree.tree_map_only(torch.Tensor, _double, cloned(call)))
         except Exception:  # Not every op has a float64 kernel.
@@ -219,7 +219,9 @@ class _Reference:
             program.reset()
 
     def goldens(self, method: str | None) -> list[goldens.Case]:
-        return [goldens.Case(method, *call, expected) for call, expected in zip(self.calls, self.kept)]
+        return [
+            goldens.Case(method, call[0], call[1], expected) for call, expected in zip(self.calls, self.kept)
+        ]
 
 
 def _copy(model: Any, dtype: torch.dtype | None = None) -> Any:

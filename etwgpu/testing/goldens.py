@@ -58,10 +58,11 @@ def replay(goldens: Location, source: Any, tolerance: Tolerance, **loading: Any)
             bundled, cases = read(file.read())
     except (OSError, FormatError) as error:
         raise FormatError(f"Cannot read {goldens}: {getattr(error, 'strerror', None) or error}.") from error
-    if source is None and bundled is None:
+    source = bundled if source is None else source
+    if source is None:
         raise InputError(f"Name the .pte to compare with {goldens}.")
     found = Comparison()
-    with etwgpu.load(bundled if source is None else source, **{"lazy": True, **loading}) as program:
+    with etwgpu.load(source, **{"lazy": True, **loading}) as program:
         for number, case in enumerate(cases, 1):
             method, name = program.method(case.method), describe(number, (case.args, case.kwargs or {}))
             if case.kwargs is None:

@@ -1,4 +1,4 @@
-"""PyTorch's OpInfo samples in float32, int64 and bool, for every op that comes down to ops of the registry."""
+"""PyTorch's OpInfo samples in float32, int64 and bool, for each op that comes down to the registry's."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""The op cases of ExecuTorch's WebGPU backend at their own tolerances: as stock files, and through our partitioner."""
+"""ExecuTorch's WebGPU op cases at their own tolerances: as stock files, and through our partitioner."""
 
 import functools
 import tempfile
