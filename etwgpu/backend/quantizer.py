@@ -74,8 +74,8 @@ class WgpuQuantizer(Quantizer):  # type: ignore[misc]
         products = {node for node in model.graph.nodes if _is_product(node)}
         after = set(products)
         for node in model.graph.nodes:
-            inputs = _tensors(node)
-            if _kind(node) in _ACTIVATIONS | _MOVES | _MIXES and inputs and after.issuperset(inputs):
+            sources = _tensors(node)
+            if _kind(node) in _ACTIVATIONS | _MOVES | _MIXES and sources and after.issuperset(sources):
                 after.add(node)
         before = set(products)
         for node in reversed(model.graph.nodes):
@@ -171,7 +171,7 @@ def _shapes(program: ExportedProgram) -> ShapesCollection:
     ]
     given = [x for x in pytree.tree_leaves(program.example_inputs) if isinstance(x, torch.Tensor)]
     for tensor, value in zip(given, (value for value in values if isinstance(value, torch.Tensor))):
-        dims = {}
+        dims: dict[int, Any] = {}
         for dim, size in enumerate(value.shape):
             if isinstance(size, torch.SymInt) and (bounds := program.range_constraints.get(size.node.expr)):
                 most = int(bounds.upper) if bounds.upper.is_Integer else None

@@ -94,7 +94,7 @@ def integer_product(
     ):
         return None
 
-    def spread_out(values: Any) -> Any:
+    def spread_out(values: Tensor | float) -> Tensor | float:
         return values.reshape(values.numel, *[1] * spread) if isinstance(values, Tensor) else values
 
     total = product(a.codes, b.codes, int(a.zero))

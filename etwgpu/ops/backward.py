@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from etwgpu.ops import expr, pools, shapes
-from etwgpu.ops.conv import Axis, axes_of, convolve
+from etwgpu.ops.conv import Axis, axes_of, convolve, transposed_filters
 from etwgpu.ops.dtypes import I32
 from etwgpu.ops.expr import Expr, Index
 from etwgpu.ops.loops import over
@@ -127,7 +127,7 @@ def convolution_backward(
         for a, size, taps in zip(forward, image.shape[2:], kernel.shape[2:])
     ]
     return (
-        corner(convolve(grad, weight, back, groups), x),
+        corner(convolve(grad, weight if transposed else transposed_filters(weight, groups), back, groups), x),
         corner(convolve(samples, kernel.transpose(0, 1), swapped, groups).transpose(0, 1), weight),
         reduce("add", grad, [0, *range(2, grad.rank)]).reshape(grad.shape[1]).to(grad.dtype),
     )

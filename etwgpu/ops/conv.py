@@ -109,6 +109,12 @@ def convolve(x: Tensor, weight: Tensor, axes: list[Axis], groups: int, fill: int
     return product.reshape(batch, *lengths, filters).movedim(-1, 1)
 
 
+def transposed_filters(weight: Tensor, groups: int) -> Tensor:
+    """The weight of a transposed convolution, with a filter in each row."""
+    grouped = weight.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2)
+    return grouped.reshape(-1, *grouped.shape[2:])
+
+
 def _packed(weight: Tensor, *order: int) -> Tensor:
     """A plain weight is laid out for its kernel once, at load."""
     if isinstance(weight, Map) and weight.operands and weight is weight.operands[0].to(weight.dtype):
@@ -134,9 +140,7 @@ def convolution(
     groups: int,
 ) -> Tensor:
     axes = axes_of(x, weight, stride, padding, dilation, transposed, output_padding)
-    if transposed:
-        grouped = weight.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2)
-        weight = grouped.reshape(-1, *grouped.shape[2:])
+    weight = transposed_filters(weight, groups) if transposed else weight
     result = integer_product(x, weight, 0, lambda a, b, zero: convolve(a, b, axes, groups, zero), len(axes))
     result = convolve(x, weight.to(x.dtype), axes, groups) if result is None else result
     return (result if bias is None else result + per_channel(bias, x.rank)).to(x.dtype)

@@ -246,7 +246,7 @@ def _choice(op: str, condition: Expr | Size, a: Expr | Number, b: Expr | Number)
     dtype = type_of(a) if same else _common((a, b))
     test, yes, no = of(condition, BOOL), of(a, dtype), of(b, dtype)
     if test.op == "const" or yes is no:
-        return yes if test.detail else no
+        return yes if yes is no or test.detail else no
     return make(op, dtype, (test, yes, no))
 
 

@@ -8,6 +8,7 @@ from etwgpu.errors import Unsupported
 from etwgpu.ops import affine, expr, shapes
 from etwgpu.ops.dtypes import F32, I32, limits
 from etwgpu.ops.expr import Expr, Index, Number
+from etwgpu.ops.indexing import embedding
 from etwgpu.ops.primitives import reduce
 from etwgpu.ops.registry import lowers
 from etwgpu.ops.tensor import Constant, Map, Tensor, build, full, pointwise
@@ -51,7 +52,7 @@ def _along(x: Tensor, axis: int) -> list[Size]:
     return [1 if dim == x.axis(axis) else size for dim, size in enumerate(x.shape)]
 
 
-def _token(x: Tensor) -> list[Size]:
+def token_blocks(x: Tensor) -> list[Size]:
     return [*[1] * (x.rank - 1), x.shape[-1]]
 
 
@@ -164,7 +165,27 @@ def dequantize_per_token(
     dtype: DType,
     output_dtype: DType = F32,
 ) -> Tensor:
-    return dequantize(x, _token(x), scales, zero_points, output_dtype=output_dtype)
+    return dequantize(x, token_blocks(x), scales, zero_points, output_dtype=output_dtype)
+
+
+@lowers("quantized_decomposed.quantize_per_token.default")
+def quantize_per_token(
+    x: Tensor, scales: Tensor, zero_points: Tensor, low: int, high: int, dtype: DType
+) -> Tensor:
+    return quantize(x, token_blocks(x), scales, zero_points, dtype, low, high)
+
+
+@lowers("quantized_decomposed.quantize_per_channel_group.default")
+def quantize_per_channel_group(
+    x: Tensor, scales: Tensor, zero_points: Tensor, low: int, high: int, dtype: DType, group_size: int = 128
+) -> Tensor:
+    return quantize(x, [1, sym.min(group_size, x.shape[-1])], scales, zero_points, dtype, low, high)
+
+
+@lowers("quantized_decomposed.choose_qparams.tensor")
+def choose_for_tensor(x: Tensor, low: int, high: int, eps: float, dtype: DType) -> tuple[Tensor, Tensor]:
+    scale, zero = choose_qparams(x, "ASYMMETRIC", x.shape, dtype, low, high, eps, F32, DType.int64)
+    return scale.reshape(1), zero.reshape(1)
 
 
 @lowers("torchao.choose_qparams_affine.default", whole=True)
@@ -225,3 +246,56 @@ def unpack_int4(packed: Tensor, shape: Sequence[Size], high_first: bool = False)
         return packed.at(row, k // per).to(I32).call("nibble", expr.of(4 * place, I32))
 
     return build((shape[0], count), element).reshape(*shape)
+
+
+def _embedding(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, indices: Tensor, dtype: DType | None
+) -> Tensor:
+    block = [1, codes.shape[1] // (scales.shape[1] if scales.rank > 1 else 1)]
+    return embedding(dequantize(codes, block, scales, zeros, output_dtype=dtype or scales.dtype), indices)
+
+
+@lowers("quantized_decomposed.embedding_byte.default", "quantized_decomposed.embedding_byte.dtype")
+def embedding_8bit(
+    weight: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    low: int,
+    high: int,
+    indices: Tensor,
+    *,
+    dtype: DType | None = None,
+) -> Tensor:
+    return _embedding(weight, scales, zeros, indices, dtype)
+
+
+@lowers("quantized_decomposed.embedding_4bit.default", "quantized_decomposed.embedding_4bit.dtype")
+def embedding_4bit(
+    weight: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    low: int,
+    high: int,
+    indices: Tensor,
+    *,
+    dtype: DType | None = None,
+) -> Tensor:
+    codes = unpack_int4(weight, [weight.shape[0], 2 * weight.shape[1]], high_first=True)
+    return _embedding(codes, scales, zeros, indices, dtype)
+
+
+@lowers("quantized_decomposed.embedding_2bit.default", "quantized_decomposed.embedding_2bit.dtype")
+def embedding_2bit(
+    weight: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    low: int,
+    high: int,
+    indices: Tensor,
+    *,
+    dtype: DType | None = None,
+) -> Tensor:
+    def code(row: Size, k: Size) -> Expr:
+        return (weight.at(row, k // 4).to(I32) >> expr.of(k % 4 * 2, I32) & 3) - 2
+
+    return _embedding(build((weight.shape[0], 4 * weight.shape[1]), code), scales, zeros, indices, dtype)

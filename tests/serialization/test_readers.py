@@ -66,7 +66,8 @@ def samples(export, tmp_path_factory):
 
     folder = tmp_path_factory.mktemp("samples")
     export(exported(Net()), data_file="weights").save(folder / "m.pte")
-    stock = exir.to_edge_transform_and_lower(exported(Net()), partitioner=[VulkanPartitioner()])
+    fixed = torch.export.export(Net(), (torch.ones(2, 2, 4, 4),))
+    stock = exir.to_edge_transform_and_lower(fixed, partitioner=[VulkanPartitioner()])
     ours, data, _ = delegate(export(exported(Net())).buffer)
     theirs, stock_data, count = delegate(stock.to_executorch().buffer)
     return {
