@@ -1,6 +1,7 @@
 import functools
 import logging
 import os
+import shutil
 
 import pytest
 
@@ -37,3 +38,29 @@ def load_on_gpu(export):
     yield load_on_gpu
     for program in programs:
         program.close()
+
+
+@pytest.fixture(scope="session")
+def bundled(export):
+    """Makes a .bpte with one case, through ExecuTorch's own writer."""
+    from executorch.devtools.bundled_program import config, core, serialize
+
+    def bundled(model, x, expected):
+        suite = config.MethodTestSuite("forward", [config.MethodTestCase([x], [expected])])
+        program = core.BundledProgram(export(model, x), [suite])
+        return serialize.serialize_from_bundled_program_to_flatbuffer(program)
+
+    return bundled
+
+
+@pytest.fixture
+def page():
+    """A tab of the system's Chromium, with WebGPU."""
+    from playwright.sync_api import sync_playwright
+
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    where = {"executable_path": path} if path else {"channel": "chrome"}
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(args=["--enable-unsafe-webgpu"], **where)
+        yield browser.new_page()
+        browser.close()

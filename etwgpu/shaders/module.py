@@ -28,7 +28,7 @@ class Module:
     def size(self, size: Size) -> str:
         """A size without indices: a literal, or a parameter that the player keeps current."""
         if isinstance(size, int):
-            return f"{size}i" if 0 <= size < 2**31 else f"i32({(size + 2**31) % 2**32 - 2**31})"
+            return f"{size:d}i" if 0 <= size < 2**31 else f"i32({(size + 2**31) % 2**32 - 2**31})"
         slot = self._params.setdefault(size, len(self._params))
         return f"sizes[{slot // 4}].{'xyzw'[slot % 4]}"
 

@@ -61,7 +61,7 @@ def samples(export, tmp_path_factory):
 
     def delegate(file):
         read = model.read(file)
-        call = read.methods["forward"].code.instructions[0]
+        call = next(i for i in read.methods["forward"].code.instructions if hasattr(i, "blob"))
         return bytes(call.blob), lambda key: read.named.get(key, memoryview(b"")), len(call.args)
 
     folder = tmp_path_factory.mktemp("samples")

@@ -1,0 +1,97 @@
+"""What the planner promises of whole graphs: few dispatches, and no limit of the device in the way."""
+
+import pytest
+import torch
+import torchvision
+import transformers
+from torch import nn
+from torch.export import Dim
+
+import etwgpu
+from etwgpu.testing.tolerance import relative_error
+
+UNSPLIT = {"split": False}
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield
+
+
+def test_ten_elementwise_ops_and_views_are_one_dispatch(load_on_gpu):
+    def model(x, y):
+        z = ((x + y).relu().transpose(0, 1) * 2).sigmoid()[1:]
+        return (z.reshape(-1) - 1).abs().sqrt()
+
+    x, y = torch.randn(6, 9), torch.randn(9)
+    program = load_on_gpu(model, x, y)
+    torch.testing.assert_close(program(x, y), model(x, y))
+    assert program.stats.dispatches == 1
+
+
+def test_resnet18_takes_at_most_26_dispatches(load_on_gpu):
+    model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 64, 64)
+    program = load_on_gpu(model, x, load=UNSPLIT)
+    assert relative_error(program(x), model(x)) < 1e-4
+    assert program.stats.dispatches <= 26 and not program.stats.cpu_ops
+
+
+def test_minilm_takes_at_most_65_dispatches(load_on_gpu):
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 12}
+    model = transformers.BertModel(transformers.BertConfig(vocab_size=100, **sizes)).eval()
+    ids, mask = torch.randint(100, (2, 24)), (torch.arange(24) < torch.tensor([[24], [9]])).long()
+    program = load_on_gpu(model, ids, mask, dynamic_shapes=[{0: Dim.AUTO, 1: Dim.AUTO}] * 2, load=UNSPLIT)
+    assert relative_error(program(ids, mask)[0], model(ids, mask)[0]) < 1e-4
+    assert program.stats.dispatches <= 65 and not program.stats.cpu_ops
+
+
+@pytest.mark.parametrize(
+    "layer", [nn.Softmax(1), nn.LayerNorm(70), nn.RMSNorm(70), nn.LogSoftmax(1)], ids=str
+)
+def test_a_softmax_or_norm_is_one_dispatch(layer, load_on_gpu):
+    program = load_on_gpu(layer, x := torch.randn(5, 70))
+    torch.testing.assert_close(program(x), layer(x))
+    assert program.stats.dispatches == 1
+
+
+def test_weights_and_activations_above_the_binding_limit_are_split(export):
+    model = nn.Sequential(nn.Embedding(700, 64), nn.Linear(64, 600), nn.ReLU(), nn.Softmax(1))
+    runs = [(torch.randint(700, (rows,)),) for rows in (3, 60, 40)]
+    shapes, load = [{0: Dim("rows", max=60)}], {"max_binding_bytes": 1 << 16}
+    etwgpu.testing.assert_matches_eager(model, runs[0], runs=runs, dynamic_shapes=shapes, load=load)
+
+
+def test_a_kernel_with_more_inputs_than_bindings_is_split(export):
+    def model(*parts):
+        return torch.cat(parts), sum(parts)
+
+    parts = tuple(torch.randn(3, 5) for _ in range(20))
+    etwgpu.testing.assert_matches_eager(model, parts, load={"max_bindings": 8})
+
+
+@pytest.mark.parametrize("f16", [True, False], ids=["as the device allows", "without shader-f16"])
+def test_half_precision_keeps_range_where_it_is_needed(f16, export):
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, norm_first=True)
+
+        def forward(self, x):
+            return self.layer(x * 1e5) - x * 1e5  # The residual stream is beyond float16.
+
+    model, x = Block().eval(), torch.randn(2, 40, 64)
+    etwgpu.testing.assert_matches_eager(
+        model, x, precision="f16", max_error=1e-2, load={} if f16 else {"f16": False}
+    )
+
+
+def test_activations_share_memory(load_on_gpu):
+    def chain(layers):
+        model = nn.Sequential(*[nn.Sequential(nn.Softmax(0), nn.Softmax(1)) for _ in range(layers)])
+        program = load_on_gpu(model, x := torch.randn(300, 200))
+        torch.testing.assert_close(program(x), model(x))
+        return program.stats.gpu_bytes
+
+    assert chain(8) < 1.05 * chain(2)
