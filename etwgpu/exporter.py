@@ -203,9 +203,9 @@ def _lower(
             edge._named_data_store.add_named_data(
                 SIGNATURE_KEY.format(name), blob.write(blob.Blob(Graph(), signature))
             )
-        dynamism.bound_data_sizes(edge.exported_program(name))
     config = exir.ExecutorchBackendConfig(
         memory_planning_pass=_MemoryPlanning(),
+        sym_shape_eval_pass=dynamism.UpperBounds(),
         emit_mutable_buffer_names=True,
         to_out_var_pass=ToOutVarPass(ignore_to_out_var_failure=True),
     )

@@ -61,7 +61,7 @@ def test_run_takes_each_kind_of_input(inputs, etwgpu, made):
     ("command", "message"),
     [
         ("run missing.pte x.npy", "missing.pte"),
-        ("run x.npy x.npy", "not a .pte"),
+        ("run x.npy x.npy", "not an ExecuTorch program"),
         ("run m.pte x.npy", "shift"),
         ("run m.pte long.npy shift.npy", "x: dimension 0 is 10, but this file takes 1 to 9"),
         ("run m.pte objects.npy shift.npy", "objects.npy"),

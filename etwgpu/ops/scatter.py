@@ -166,6 +166,8 @@ def embedding_bag(
             count_leading(offsets.numel, lambda n: expr.checked(offsets.at(n), count + 1, message) <= at) - 1
         )
         padding = indices.at(at).eq(padding_idx) & (padding_idx >= 0)
+        # In eager, only a plain sum ends at the last offset. Any other last bag takes the rest.
+        bag = bag if mode == 0 and padding_idx < 0 else bag.call("min", bags - 1)
         return expr.select(padding | (bag >= bags), -1, bag)
 
     owners = build([count], owner).stored()

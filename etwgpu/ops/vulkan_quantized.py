@@ -154,9 +154,16 @@ def _convolution(layout: str, x: Tensor, *arguments: Any) -> Tensor:
         grouped = weight.reshape(groups, filters // groups, depth, *kernel).transpose(1, 2)
         weight = grouped.reshape(x.shape[1], filters // groups, *kernel)
     result = convolution(
-        dequantize_per_tensor(x, scale, zero_point), weight, None if bias is None else _first(bias, filters),
-        stride, padding, dilation, layout == "transposed", output_padding[0] if output_padding else [0], groups,
-    )  # fmt: skip
+        dequantize_per_tensor(x, scale, zero_point),
+        weight,
+        None if bias is None else _first(bias, filters),
+        stride,
+        padding,
+        dilation,
+        layout == "transposed",
+        output_padding[0] if output_padding else [0],
+        groups,
+    )
     return _requantized(result, out_scale, out_zero_point, activation)
 
 

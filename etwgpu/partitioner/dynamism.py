@@ -5,11 +5,11 @@ import warnings
 from typing import Any
 
 import torch
+from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from torch.export import ExportedProgram
+from torch.fx import GraphModule
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges
-
-from etwgpu.backend.values import dimensions
 
 _aten = torch.ops.aten
 
@@ -65,13 +65,21 @@ def warn_of_fixed(sizes: dict[str, torch.SymInt]) -> None:
             )
 
 
-def bound_data_sizes(program: ExportedProgram) -> None:
+class UpperBounds(ConstraintBasedSymShapeEvalPass):  # type: ignore[misc]
     """ExecuTorch's memory plan wants a bound for each size that depends on data. We never read that plan."""
-    values = pytree.tree_leaves([node.meta.get("val") for node in program.graph.nodes])
-    for size in dimensions(values):
-        env = size.node.shape_env
-        for symbol in filter(env.is_unbacked_symint, size.node.expr.free_symbols):
-            bounds = env.var_to_range[symbol]
-            if not bounds.upper.is_Integer:
-                least = bounds.lower if bounds.lower.is_Integer else 0
-                env.var_to_range[symbol] = ValueRanges(least, least + 16)
+
+    def call(self, graph_module: GraphModule) -> Any:
+        graphs = [part.graph for part in graph_module.modules() if isinstance(part, GraphModule)]
+        specs = pytree.tree_leaves([node.meta.get("spec") for graph in graphs for node in graph.nodes])
+        for size in (size for spec in specs for size in getattr(spec, "shape", ())):
+            if isinstance(size, torch.SymInt):
+                env = size.node.shape_env
+                for symbol in filter(env.is_unbacked_symint, size.node.expr.free_symbols):
+                    _bound(env.var_to_range, symbol)
+        return super().call(graph_module)
+
+
+def _bound(ranges: dict[Any, Any], symbol: Any) -> None:
+    if not ranges[symbol].upper.is_Integer:
+        least = max(ranges[symbol].lower, 0)
+        ranges[symbol] = ValueRanges(least, least + 16)

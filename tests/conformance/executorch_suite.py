@@ -4,6 +4,7 @@ import functools
 import importlib
 import itertools
 import pkgutil
+import types
 import unittest
 
 import pytest
@@ -18,7 +19,7 @@ from tests.conformance import common
 class Runner:
     """Stands in for the suite's `test_runner` fixture, which passes a case that nothing delegated."""
 
-    _flow = None
+    _flow = types.SimpleNamespace(quantize=False)
 
     def __init__(self):
         self.exported = 0

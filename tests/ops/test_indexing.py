@@ -87,3 +87,9 @@ def test_embedding_bags(check):
         return [F.embedding_bag(ids, weight, offsets, mode=mode) for mode in ("sum", "mean", "max")]
 
     check(model, integers(9, 5), torch.randint(9, (12,)), torch.tensor([0, 3, 3, 8]))
+
+
+@pytest.mark.parametrize("mode", ["sum", "mean", "max"])
+def test_a_last_offset_before_the_end_of_the_ids(mode, check):
+    bags = torch.nn.EmbeddingBag(10, 5, mode=mode, include_last_offset=True)
+    check(bags, torch.tensor([1, 2, 4, 5, 4, 3, 2, 9]), torch.tensor([0, 3, 5]))

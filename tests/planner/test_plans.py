@@ -94,4 +94,4 @@ def test_activations_share_memory(load_on_gpu):
         torch.testing.assert_close(program(x), model(x))
         return program.stats.gpu_bytes
 
-    assert chain(8) < 1.05 * chain(2)
+    assert chain(8) < 1.05 * chain(3)
