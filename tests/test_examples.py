@@ -48,6 +48,7 @@ def test_ray_data_predicts_every_row_in_order(tmp_path):
     ("command", "row"),
     [
         ("benchmarks --models minilm --runners etwgpu", "MiniLM"),
+        ("benchmarks.quantized", "Int4 GEMV"),
         ("benchmarks.device", "One-op program"),
         ("benchmarks.dynamic --models minilm", "MiniLM"),
         ("benchmarks.memory --models minilm", "MiniLM"),

@@ -166,12 +166,13 @@ def embedding_bag(
             count_leading(offsets.numel, lambda n: expr.checked(offsets.at(n), count + 1, message) <= at) - 1
         )
         padding = indices.at(at).eq(padding_idx) & (padding_idx >= 0)
-        # In eager, only a plain sum ends at the last offset. Any other last bag takes the rest.
-        bag = bag if mode == 0 and padding_idx < 0 else bag.call("min", bags - 1)
-        return expr.select(padding | (bag >= bags), -1, bag)
+        return expr.select(padding, -1, bag)
 
-    owners = build([count], owner).stored()
+    # In eager the last bag takes the rest of the ids. Only a sum without padding ends at the last offset.
+    found = build([count], owner).stored()
+    owners = found.call("min", bags - 1)
     sizes = place("add", full([bags, 1], 0, I32), owners, full((), 1, I32))
+    owners = where(found < bags, found, -1) if mode != 2 and padding_idx < 0 else owners
     rows = embedding(weight, indices).widen()
     rows = rows if per_sample_weights is None else rows * per_sample_weights.unsqueeze(1)
     places = build((count, width), lambda at, column: owners.at(at) * width + column)

@@ -62,7 +62,7 @@ def cached_plan(graph: Graph, data: Data, target: Target, options: Options) -> P
         if time.perf_counter() - began >= WORTH_SECONDS:
             entry = {"constants": _digests(read, data), "plan": to_json(plan)}
             with contextlib.suppress(OSError):
-                _save(path, zlib.compress(json.dumps(entry).encode(), 1))
+                save(path, zlib.compress(json.dumps(entry).encode(), 1))
         return plan
 
 
@@ -82,12 +82,12 @@ def _key(graph: Graph, target: Target, options: Options) -> str:
             return {"row": table.add(value)}
         return vars(value) if hasattr(value, "__dataclass_fields__") else {"repr": repr(value)}
 
-    text = json.dumps([graph, target, options], default=plain) + repr(table.rows) + _source_digest()
+    text = json.dumps([graph, target, options], default=plain) + repr(table.rows) + source_digest()
     return hashlib.sha256(text.encode()).hexdigest()
 
 
 @cache
-def _source_digest() -> str:
+def source_digest() -> str:
     """Changes with the code that plans."""
     digest, package = hashlib.sha256(), Path(__file__).parents[1]
     files = [
@@ -99,7 +99,7 @@ def _source_digest() -> str:
     return digest.hexdigest()
 
 
-def _save(path: Path, content: bytes) -> None:
+def save(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
         file.write(content)

@@ -8,14 +8,14 @@ from typing import Any, Self
 
 from etwgpu.errors import Error, FormatError, InputError, Unsupported
 from etwgpu.planner.plan import Options
-from etwgpu.runtime import cpu
+from etwgpu.runtime import cpu, tuner
 from etwgpu.runtime.device import get_device
 from etwgpu.runtime.executable import Executable
 from etwgpu.runtime.method import Method, Shared
 from etwgpu.runtime.scheduler import schedules
 from etwgpu.runtime.store import Store
 from etwgpu.serialization import model
-from etwgpu.serialization.graph import SEED_KEY
+from etwgpu.serialization.graph import SEED_KEY, Graph
 from etwgpu.serialization.pte import Source
 from etwgpu.shaders.target import Target
 
@@ -36,6 +36,7 @@ def load(
     data: Source | Sequence[Source] | None = None,
     seed: int | None = None,
     lazy: bool = False,
+    tune: bool = False,
     target: Target | None = None,
     **tuning: Any,
 ) -> "Program":
@@ -47,12 +48,13 @@ def load(
         data: The .ptd file or files that hold the weights, if the .pte does not.
         seed: Makes the model's random ops repeatable, from the load and from each `reset`.
         lazy: Leave the work for each method to its first call.
+        tune: Time other kernels for this model, and keep the fastest. The choice is cached by adapter.
         target: Plan for these limits and features instead of the adapter's. `Target()` has WebGPU's
             defaults.
         **tuning: For tests and measurements: single fields of `Target`, such as `f16=False`, and the
             planner's `fuse=False` and `split=False`.
     """
-    return Program(source, device=device, data=data, seed=seed, lazy=lazy, target=target, **tuning)
+    return Program(source, device=device, data=data, seed=seed, lazy=lazy, tune=tune, target=target, **tuning)
 
 
 class Program:
@@ -84,9 +86,16 @@ class Program:
         _refuse_missing({op: why for schedule in planned.values() for op, why in schedule.missing.items()})
 
         self.device = get_device(device)
+        tune = tuning.pop("tune", False)
         options, target = _tuned(tuning.pop("target", None) or self.device.target, tuning)
         store = Store(self.device, file.data)
-        self._shared = Shared(store, lambda graph: Executable(graph, store, options, target))
+
+        def make(graph: Graph) -> Executable:
+            return Executable(
+                graph, store, tuner.tuned(graph, store, options, target) if tune else options, target
+            )
+
+        self._shared = Shared(store, make)
         self._methods = {name: Method(file.methods[name], planned[name], self._shared) for name in planned}
         self._default = next(iter(planned)) if len(planned) == 1 else "forward"
         try:

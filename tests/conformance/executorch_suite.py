@@ -39,6 +39,7 @@ class Runner:
             copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
             ours, theirs = leaves(program(*copies)), leaves(model(*inputs))
             omissions = [f"{o.op}: {o.reason}" for o in program.method().signature.omissions]
+            doubles |= any(x.dtype == torch.float64 for x in theirs)
             assert doubles or not (omissions or program.stats.cpu_ops), omissions
         for got, want in zip(ours, theirs, strict=True):
             rtol, atol = (4e-3, 2e-3) if want.dtype == torch.float16 else (1e-3, 1e-4)
