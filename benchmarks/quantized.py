@@ -1,4 +1,4 @@
-"""What quantization gains: int8 ResNet-50 against our own f32, and the int4 GEMV against the copy bandwidth."""
+"""Int8 ResNet-50 against our own f32, and the int4 GEMV against the copy bandwidth."""
 
 import timm
 import torch

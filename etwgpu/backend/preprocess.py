@@ -18,6 +18,7 @@ from etwgpu.backend import packing
 from etwgpu.backend.signature import buffer_name
 from etwgpu.backend.values import Translator, op_name, origin, plain_symbols
 from etwgpu.serialization import blob, checks
+from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.graph import Constant, Graph, Input, Node, Ref, State
 
 # The partitioner leaves the method's Signature in the meta of one node, under this key.
@@ -90,7 +91,10 @@ class _Builder:
     def placeholder(self, node: fx.Node, spec: Any) -> Ref:
         id, program, half = next(self.ids), self.program, self.settings.precision == "f16"
         if spec.kind == InputKind.USER_INPUT:
-            self.graph.inputs.append(Input(id, node.name, self.argument(node.meta["val"])))
+            given = self.argument(node.meta["val"])
+            if getattr(given, "dtype", None) is DType.float64:  # A scale that another delegate chose.
+                given = replace(given, dtype=DType.float32)
+            self.graph.inputs.append(Input(id, node.name, given))
             return Ref(id)
         tensor = (program.state_dict if spec.target in program.state_dict else program.constants)[spec.target]
         kind, name = self.translator.tensor(tensor), buffer_name(spec)

@@ -11,7 +11,7 @@ from etwgpu.ops.expr import Expr, Index, Number
 from etwgpu.ops.indexing import embedding
 from etwgpu.ops.primitives import reduce
 from etwgpu.ops.registry import lowers
-from etwgpu.ops.tensor import Constant, Map, Tensor, build, full, pointwise
+from etwgpu.ops.tensor import Constant, Map, Tensor, build, full, pointwise, where
 from etwgpu.serialization import sym
 from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.sym import Size
@@ -69,7 +69,8 @@ def dequantize(
 ) -> Tensor:
     def element(code: Expr, scale: Expr | Number, zero: Expr | Number) -> Expr:
         value = (code.to(F32) - expr.of(zero, F32)) * expr.of(scale, F32)
-        return value.to(output_dtype or F32)
+        # An activation must round as in eager, or the next op's codes differ. A weight only enters sums.
+        return (value if isinstance(scale, Expr) else value.call("settled")).to(output_dtype or F32)
 
     parts = affine.Affine(x, _checked(_spread(scale, x, block_size)), _spread(zero_point, x, block_size))
     return affine.remember(pointwise(element, *parts), parts)
@@ -94,7 +95,7 @@ def quantize(
         inverse = 1 / _checked(scale or 0)
 
     def element(value: Expr, inverse: Expr | Number, zero: Expr | Number) -> Expr:
-        steps = (value.to(F32) * inverse).call("round") + expr.of(zero, F32)
+        steps = (value.to(F32).call("settled") * inverse).call("round") + expr.of(zero, F32)
         return steps.call("saturate", low, high).to(output_dtype)
 
     return pointwise(element, x, _spread(inverse, x, block_size), _spread(zero_point, x, block_size))
@@ -186,6 +187,15 @@ def quantize_per_channel_group(
 def choose_for_tensor(x: Tensor, low: int, high: int, eps: float, dtype: DType) -> tuple[Tensor, Tensor]:
     scale, zero = choose_qparams(x, "ASYMMETRIC", x.shape, dtype, low, high, eps, F32, DType.int64)
     return scale.reshape(1), zero.reshape(1)
+
+
+@lowers("quantized_decomposed.choose_qparams_per_token_asymmetric.default")
+def choose_for_tokens(x: Tensor, dtype: DType) -> tuple[Tensor, Tensor]:
+    least, most = (reduce(op, x, [-1]).call(op, 0) for op in ("min", "max"))
+    scale = (most - least).call("quotient", 255).call("max", 2.0**-23)
+    low, high = least.call("quotient", scale), most.call("quotient", scale)
+    zero = where((low - 128) + (high + 127) > 0, -128 - low, 127 - high)
+    return scale, zero.call("saturate", -128, 127).call("round").to(DType.int64)
 
 
 @lowers("torchao.choose_qparams_affine.default", whole=True)

@@ -194,8 +194,8 @@ def add_int8(
     zero: int,
     alpha: float,
 ) -> Tensor:
-    total = dequantize_per_tensor(a, a_scale, a_zero) + dequantize_per_tensor(b, b_scale, b_zero) * alpha
-    return quantize_per_tensor(total, scale, zero)
+    second = (dequantize_per_tensor(b, b_scale, b_zero) * alpha).call("settled")
+    return quantize_per_tensor(dequantize_per_tensor(a, a_scale, a_zero) + second, scale, zero)
 
 
 @lowers("et_vk.q8ta_relu.default")

@@ -162,7 +162,9 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         def described(source: Node) -> Any:
             if isinstance(value := source.meta.get("val"), torch.SymFloat):
                 return TensorType(DType.float32, ())
-            return translator.argument(value, described)
+            found = translator.argument(value, described)
+            widened = _chooses_scales(source) and found.dtype is DType.float64
+            return TensorType(DType.float32, found.shape) if widened else found
 
         try:
             translator.argument(node.meta.get("val"), described)
@@ -181,6 +183,12 @@ def _graphs(module: GraphModule) -> Iterator[Graph]:
     yield module.graph
     for _, body, _ in get_control_flow_submodules(module):
         yield from _graphs(body)
+
+
+def _chooses_scales(node: Node) -> bool:
+    """Such a scale is computed in float32 and only then widened, so the GPU loses nothing of it."""
+    source = node.all_input_nodes[0] if node.target is operator.getitem else None
+    return source is not None and op_name(source.target).startswith("quantized_decomposed.choose_qparams")
 
 
 def _resolve(name: str) -> Any:

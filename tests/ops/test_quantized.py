@@ -159,6 +159,14 @@ def test_a_model_from_another_quantizer_lowers_as_it_is(backend, check):
     check(convert_pt2e(observed), x, max_error=2e-3)
 
 
+def test_scales_chosen_for_each_token(check):
+    def model(x):
+        parameters = (*ops.choose_qparams_per_token_asymmetric(x, torch.int8), -128, 127, torch.int8)
+        return ops.dequantize_per_token(ops.quantize_per_token(x, *parameters), *parameters, torch.float32)
+
+    check(model, torch.randn(3, 65) + torch.tensor([[0], [-5], [5]]))
+
+
 def test_executorchs_quantized_embeddings(check):
     import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401
 

@@ -115,3 +115,6 @@ fn fmod_f32(a: f32, b: f32) -> f32 {
 
 // A clamp whose result becomes an integer, so that a NaN need not survive it.
 fn saturate_f32(x: f32, low: f32, high: f32) -> f32 { return min(max(x, low), high); }
+
+// The value as rounded here. A compiler may otherwise fuse or reorder the arithmetic on its two sides.
+fn settled_f32(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) * unit); }
