@@ -68,9 +68,11 @@ def dequantize(
     output_dtype: DType | None = F32,
 ) -> Tensor:
     def element(code: Expr, scale: Expr | Number, zero: Expr | Number) -> Expr:
-        value = (code.to(F32) - expr.of(zero, F32)) * expr.of(scale, F32)
+        steps = code.to(F32) - expr.of(zero, F32)
+        if isinstance(scale, Expr):
+            return (steps * scale.to(F32)).to(output_dtype or F32)
         # An activation must round as in eager, or the next op's codes differ. A weight only enters sums.
-        return (value if isinstance(scale, Expr) else value.call("settled")).to(output_dtype or F32)
+        return (steps.call("settled") * scale).call("settled").to(output_dtype or F32)
 
     parts = affine.Affine(x, _checked(_spread(scale, x, block_size)), _spread(zero_point, x, block_size))
     return affine.remember(pointwise(element, *parts), parts)

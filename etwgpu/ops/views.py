@@ -125,6 +125,10 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     dtype = promoted(*tensors)
     # Eager skips a tensor of shape [0], whatever the rank of the others.
     parts = [x.to(dtype) for x in tensors if x.shape != (0,)] or [tensors[0].to(dtype)]
+    if any(x.rank > 1 for x in parts):
+        for x in (x for x in parts if x.rank == 1):
+            shapes.require(sym.eq(x.numel, 0), "a vector of {} cannot join tensors of a higher rank", x.numel)
+        parts = [x for x in parts if x.rank != 1]
     dim = parts[0].axis(dim) if parts[0].shape != (0,) else 0
     if len(parts) > MAX_PARTS:
         step = -(-len(parts) // MAX_PARTS)

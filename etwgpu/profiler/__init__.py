@@ -6,11 +6,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from etwgpu.profiler.peaks import Ceilings, ceilings
+from etwgpu.runtime.arguments import to_device
 from etwgpu.runtime.executable import Executable
 from etwgpu.runtime.program import Program
+from etwgpu.serialization.graph import TensorType
 
 __all__ = ["Ceilings", "Kernel", "Profile", "ceilings", "profile"]
+
+WARM_UP_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,8 @@ def profile(
 
     host_seconds = _median(lambda: sum(submit(*execution) for execution in executions), calls)
     kernels = []
-    for executable, inputs in executions:
+    for executable, given in executions:
+        inputs = _warmed_up(executable, given)
         for timings in zip(*(executable.profile(inputs) for _ in range(calls))):
             first, seconds = timings[0], statistics.median(timing.seconds for timing in timings)
             nodes = [executable.graph.nodes[position] for position in first.dispatch.nodes]
@@ -97,6 +104,20 @@ def profile(
             work = first.groups, first.flops, first.traffic
             kernels.append(Kernel(first.dispatch.label, ops, modules, sources, seconds, *work))
     return Profile(program.device.name, kernels, call_seconds, host_seconds, program.stats.cpu_ops)
+
+
+def _warmed_up(executable: Executable, inputs: list[Any]) -> list[Any]:
+    """The inputs on the GPU, after some runs in a row. A GPU that waits for uploads lowers its clocks."""
+    resident = [
+        to_device(executable.device, x, spec.type.dtype)
+        if isinstance(x, np.ndarray) and isinstance(spec.type, TensorType)
+        else x
+        for x, spec in zip(inputs, executable.graph.inputs)
+    ]
+    began = time.perf_counter()
+    while not executable.target.software and time.perf_counter() - began < WARM_UP_SECONDS:
+        executable.run(resident, on_device=True)
+    return resident
 
 
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:

@@ -39,7 +39,7 @@ def ceilings(device: Device) -> Ceilings:
     with device.use():
         player = Player(plan, Store(device, dict[str, memoryview]().__getitem__))
         # An idle GPU takes a while to raise its clocks.
-        while len(timings) < 400 and sum(timing.seconds for timing in timings) < 0.1:
+        while len(timings) < 4000 and sum(timing.seconds for timing in timings) < 0.5:
             player.start([], {}, timings=timings).result()
         player.close()
 

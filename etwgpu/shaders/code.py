@@ -225,6 +225,9 @@ class Code:
             (message, wrap), (size,) = node.detail, node.sizes
             rest = f"{self.index(size)}, {literal(wrap, BOOL)}, {self.module.fault(message, size)}u"
             return self.let(f"index_checked({args[0]}, {rest})")
+        if source is F32 and op in ("sub", "div", "quotient") and args[0] == args[1]:
+            # Compilers take these for 0 and 1, even where the answer is NaN.
+            args[1] = self._call("settled", F32, args[1:])
         form = _OPERATORS.get((op, source))
         return self.let(form.format(*args)) if form else self._call(op, source, args)
 

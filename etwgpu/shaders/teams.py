@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from etwgpu.ops import expr
-from etwgpu.ops.dtypes import BOOL
+from etwgpu.ops.dtypes import BOOL, I32
 from etwgpu.ops.expr import Expr
 from etwgpu.serialization import sym
 from etwgpu.serialization.sym import Size
@@ -46,7 +46,10 @@ class Teams:
     def combine(self, code: Code, op: str, values: Sequence[Expr]) -> list[Expr]:
         """Each value under `op` over the team, for all its members. Control flow must be uniform."""
         dtype, done = values[0].dtype, 1
-        subgroup = code.module.job.target.subgroup if dtype is not BOOL else 0
+        if dtype is BOOL:
+            # A shuffle takes no bool, and NVIDIA's driver loses those in workgroup memory.
+            return [total.to(BOOL) for total in self.combine(code, op, [value.to(I32) for value in values])]
+        subgroup = code.module.job.target.subgroup
         while done < self.size and 2 * done * self.stride <= subgroup:
             others = (f"subgroupShuffleXor({code.value(v)}, {done * self.stride}u)" for v in values)
             values = [expr.apply(op, v, variable(code.let(o), dtype)) for v, o in zip(values, others)]

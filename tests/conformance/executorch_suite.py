@@ -25,7 +25,7 @@ class Runner:
         self.exported = 0
 
     def lower_and_run_model(self, model, inputs, generate_random_test_inputs=True, dynamic_shapes=None):
-        inputs = tuple(inputs)
+        model, inputs = model.eval(), tuple(inputs)
         try:
             file = etwgpu.export(model, inputs, dynamic_shapes=dynamic_shapes)
         except etwgpu.ExportError:
