@@ -5,8 +5,10 @@ import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from executorch import exir
@@ -73,7 +75,7 @@ def export(
     }
     _check_shared_buffers(programs)
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), _right_lstm_states():
             # Our files do keep the initial values of buffers.
             warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
             return _lower(programs, partitioner, dict(constant_methods or {}), generate_etrecord)
@@ -149,10 +151,21 @@ def _trace(model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, *, strict
     args, kwargs = pytree.tree_map_only(torch.Tensor, distinct, (args, dict(kwargs or {})))
     module = model if isinstance(model, torch.nn.Module) else _module(model)
     try:
-        with torch.no_grad():
+        with torch.no_grad(), _right_lstm_states():
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
     except Exception as error:
         raise ExportError(f"torch.export cannot trace this model: {error}") from error
+
+
+def _right_lstm_states() -> AbstractContextManager[Any]:
+    """torch 2.11 decomposes an LSTM so that its last states have a dimension too many."""
+    original = torch._decomp.decompositions.one_layer_lstm
+
+    def layer(inp: Any, hidden: Any, *args: Any, **kwargs: Any) -> Any:
+        out, states = original(inp, hidden, *args, **kwargs)
+        return out, tuple(s.squeeze(0) if s.dim() > hidden[0].dim() else s for s in states)
+
+    return mock.patch.object(torch._decomp.decompositions, "one_layer_lstm", layer)
 
 
 def _check_shared_buffers(programs: dict[str, ExportedProgram]) -> None:

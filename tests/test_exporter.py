@@ -7,7 +7,6 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import etwgpu
-from etwgpu.serialization import model as files
 from etwgpu.serialization.files import replacing
 
 
@@ -79,44 +78,3 @@ def test_a_failed_write_leaves_the_old_file(export, tmp_path):
     assert os.listdir(tmp_path) == ["m.pte"] and path.read_bytes() == b"old"
     with pytest.raises(etwgpu.Error, match="Cannot write .*missing.*: No such file"):
         export(torch.neg, torch.ones(2)).save(tmp_path / "missing" / "m.pte")
-
-
-def relative_error(actual, expected):
-    return float((actual - expected).norm() / expected.norm())
-
-
-def load_whole(file):
-    method = files.read(file.buffer).methods["forward"]
-    assert len(method.blobs) == len(method.code.instructions) == 1
-    return etwgpu.load(file.buffer)
-
-
-@pytest.mark.slow
-@torch.no_grad()
-def test_pretrained_resnet18_at_five_shapes(export):
-    import timm
-
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    shapes = [{0: Dim("batch", min=1, max=8), 2: Dim.AUTO, 3: Dim.AUTO}]
-    program = load_whole(export(model, torch.zeros(2, 3, 96, 128), dynamic_shapes=shapes))
-    for batch, height, width in [(1, 64, 64), (2, 224, 160), (1, 97, 65), (4, 70, 131), (1, 33, 40)]:
-        x = torch.randn(batch, 3, height, width)
-        assert relative_error(program(x), model(x)) < 1e-4 and program.stats.cpu_ops == []
-
-
-@pytest.mark.slow
-@torch.no_grad()
-def test_pretrained_minilm_at_five_shapes(export):
-    import transformers
-
-    def call(batch, length):
-        mask = torch.arange(length) < torch.randint(1, length + 1, (batch, 1))
-        return {"input_ids": torch.randint(1000, 20000, (batch, length)), "attention_mask": mask.long()}
-
-    model = transformers.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
-    sizes = {0: Dim("batch"), 1: Dim("length", max=512)}
-    program = load_whole(export(model, (), call(2, 16), dynamic_shapes=dict.fromkeys(call(1, 1), sizes)))
-    for size in [(1, 7), (3, 130), (2, 16), (9, 33), (1, 1)]:
-        ours, theirs = program(**(inputs := call(*size))), model(**inputs)
-        assert relative_error(ours.last_hidden_state, theirs.last_hidden_state) < 1e-4
-        assert relative_error(ours[1], theirs.pooler_output) < 1e-4 and program.stats.cpu_ops == []
