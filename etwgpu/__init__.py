@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     import etwgpu.testing as testing
     from etwgpu.backend.quantizer import WgpuQuantizer
     from etwgpu.exporter import export
+    from etwgpu.llm.text import LanguageModel
     from etwgpu.partitioner.partitioner import WgpuPartitioner
     from etwgpu.runtime.program import Program, load
     from etwgpu.runtime.tensor import DeviceTensor
@@ -20,6 +21,7 @@ __all__ = [
     "ExportError",
     "FormatError",
     "InputError",
+    "LanguageModel",
     "Program",
     "Unsupported",
     "WgpuPartitioner",
@@ -32,6 +34,7 @@ __all__ = [
 # Imported on first use, so that running a model never imports torch, nor exporting one wgpu.
 _HOMES = {
     "DeviceTensor": "runtime.tensor",
+    "LanguageModel": "llm.text",
     "Program": "runtime.program",
     "WgpuPartitioner": "partitioner.partitioner",
     "WgpuQuantizer": "backend.quantizer",

@@ -1,17 +1,24 @@
 """Scaled dot-product attention."""
 
 import math
+import weakref
 
 from etwgpu.errors import Unsupported
 from etwgpu.ops import expr, shapes
-from etwgpu.ops.dtypes import BOOL
+from etwgpu.ops.dtypes import BOOL, I32
+from etwgpu.ops.expr import Expr
 from etwgpu.ops.primitives import Attention, matmul, reduce
 from etwgpu.ops.registry import lowers
 from etwgpu.ops.tensor import Tensor, build, where
+from etwgpu.serialization import sym
 from etwgpu.serialization.sym import Size
 
 # The fused kernel keeps whole heads in workgroup memory, of which a device may have only 16 KiB.
 MAX_HEAD = 256
+LONG = 256
+# A key with a bias this low gets no weight, unless all are so low.
+HIDDEN = -1e30
+_known_spans: weakref.WeakValueDictionary[Tensor, Tensor] = weakref.WeakValueDictionary()
 
 
 def attend(
@@ -31,15 +38,24 @@ def attend(
         x.expand(*batch, *tail).widen()
         for x, tail in ((q, (q.shape[-2], depth)), (k, (keys, depth)), (v, (keys, v.shape[-1])))
     )
+    spans = None
     if mask is not None:
-        mask = (where(mask, 0.0, -math.inf) if mask.dtype is BOOL else mask.widen()).expand(
-            *q.shape[:-1], keys
-        )
+        mask = where(mask, 0.0, -math.inf) if mask.dtype is BOOL else mask.widen()
+        # Finding the visible keys takes a pass over the mask, which pays if many heads share it.
+        is_long = sym.typical(keys) >= LONG or (keys != q.shape[-2] and sym.low(q.shape[-2]) == 1)
+        if (
+            is_long
+            and mask.shape[-1:] == (keys,)
+            and keys != 0
+            and mask.numel != sym.product(q.shape[:-1]) * keys
+        ):
+            spans = _spans(mask).expand(*q.shape[:-1], 2)
+        mask = mask.expand(*q.shape[:-1], keys)
     if scale is None and isinstance(depth, int):
         scale = max(depth, 1) ** -0.5
     heads_fit = all(isinstance(size, int) and 0 < size <= MAX_HEAD for size in (depth, v.shape[-1]))
     if heads_fit and scale is not None and q.numel != 0 and keys != 0:
-        return Attention(q, k, v, mask, scale, causal, blind)
+        return Attention(q, k, v, mask, scale, causal, blind, spans)
 
     scores = matmul(q, k.transpose())
     scores = scores * (build((), lambda: expr.of(depth, q.dtype).call("rsqrt")) if scale is None else scale)
@@ -51,6 +67,21 @@ def attend(
     peak = reduce("max", scores, [-1])
     weights = (scores - peak).call("exp")
     return matmul(where(peak.eq(-math.inf), blind, weights / reduce("add", weights, [-1])), v)
+
+
+def _spans(bias: Tensor) -> Tensor:
+    """See `Attention`. A row with no visible key leaves none out. The layers of a model share the answer."""
+    keys = bias.shape[-1]
+
+    def distance(*index: Size) -> Expr:
+        *row, end, key = index
+        hidden = bias.at(*row, key) < HIDDEN
+        return expr.select(hidden, 2**31 - 1, expr.of(sym.where(end, keys - 1 - key, key), I32))
+
+    if (known := _known_spans.get(bias)) is None:
+        least = reduce("min", build((*bias.shape[:-1], 2, keys), distance), [-1]).without(-1)
+        known = _known_spans[bias] = where(least < keys, least, 0).stored()
+    return known
 
 
 def share_heads(x: Tensor, heads: Size) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from etwgpu.errors import FormatError, Unsupported
-from etwgpu.ops import random, registry, shapes
+from etwgpu.ops import pruning, random, registry, shapes
 from etwgpu.ops.dtypes import F32, kind
 from etwgpu.ops.primitives import ITEMS
 from etwgpu.ops.tensor import Constant, Input, State, Tensor, full
@@ -45,10 +45,15 @@ def refusal(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | No
     return None
 
 
-def lower(graph: Graph, data: Callable[[str], memoryview], hints: Mapping[str, int] | None = None) -> Lowered:
+def lower(
+    graph: Graph,
+    data: Callable[[str], memoryview],
+    hints: Mapping[str, int] | None = None,
+    outputs: Sequence[int] | None = None,
+) -> Lowered:
     """The primitives of `graph`. Of `data`, only constants with one element are read.
 
-    `hints` replaces the typical values of symbols.
+    `hints` replaces the typical values of symbols. `outputs` are the positions of those that will be used.
     """
     result, typical = Lowered(), hints or {}
     ITEMS.set((f"item{n}", typical.get(f"item{n}")) for n in itertools.count())
@@ -76,12 +81,27 @@ def lower(graph: Graph, data: Callable[[str], memoryview], hints: Mapping[str, i
             return hinted(value)
         return values[value.id] if isinstance(value, Ref) else value
 
+    def call(node: stored.Node, *first: Any) -> list[Any]:
+        args = [*first, *resolve(node.args[len(first) :])]
+        return registry.call(node.op, args, {name: resolve(value) for name, value in node.kwargs.items()})
+
+    def pruned(node: stored.Node, chain: list[stored.Node]) -> list[Any]:
+        whole, dim = [*resolve(node.args[:2]), resolve(node.kwargs.get("dim", 0))][:2]
+        x, weight = resolve(chain[0].args[:2])
+        others = registry.flat([resolve(link.args[1:]) for link in chain[1:]])
+        if weight.rank != 2 or dim in (-1, whole.rank - 1) or any(getattr(t, "rank", 0) for t in others):
+            return call(node)
+        for link in (node, *chain):
+            (x,) = call(link, x)
+        return [x]
+
+    chains = pruning.chains(graph, outputs)
     for position, node in enumerate(graph.nodes):
         place = f"{node.op} in {node.module}" if node.module else node.op
-        args, kwargs = resolve(node.args), {name: resolve(value) for name, value in node.kwargs.items()}
         try:
             with shapes.requirements() as required:
-                made = registry.call(node.op, args, kwargs)
+                made = call(node)
+                made = pruned(node, chains[position]) if position in chains else made
         except Unsupported as reason:
             raise Unsupported(f"{place}: {reason}") from reason
         prefix = place.replace("{", "(").replace("}", ")")

@@ -46,7 +46,8 @@ class Attention(Primitive):
     """`softmax(q @ k.T * scale + bias) @ v` over equal batch dimensions, without storing the scores.
 
     With `causal`, query `i` sees the keys up to `i + causal`. A query that sees no key gives
-    `blind`: zero for fused attention, NaN for a plain softmax.
+    `blind`: zero for fused attention, NaN for a plain softmax. `spans` has, for each query, how many
+    keys at the front and at the back the bias hides; they are not even read.
     """
 
     def __init__(
@@ -58,11 +59,13 @@ class Attention(Primitive):
         scale: float,
         causal: Size | None,
         blind: float,
+        spans: Tensor | None = None,
     ) -> None:
         super().__init__((*q.shape[:-1], v.shape[-1]), F32)
         self.q, self.k, self.v, self.bias = q, k, v, bias
         self.scale, self.causal, self.blind = scale, causal, blind
-        self.operands = (q, k, v) if bias is None else (q, k, v, bias)
+        self.spans = spans
+        self.operands = tuple(x for x in (q, k, v, bias, spans) if x is not None)
 
     @property
     def sizes(self) -> Index:

@@ -9,6 +9,7 @@ from etwgpu import ops
 from etwgpu.errors import Unsupported
 from etwgpu.ops.dtypes import U32
 from etwgpu.ops.tensor import Constant, Input, Map, State, Tensor, variables
+from etwgpu.planner.batching import batches
 from etwgpu.planner.flow import Flow
 from etwgpu.planner.fusion import Fusion, Group
 from etwgpu.planner.layout import layouts
@@ -19,6 +20,7 @@ from etwgpu.planner.realize import realize
 from etwgpu.serialization import sym
 from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.graph import Graph
+from etwgpu.shaders import siblings
 from etwgpu.shaders.job import GENERATORS, Job, Kernel, Surroundings
 from etwgpu.shaders.storage import MAX_INDEX, Storage
 from etwgpu.shaders.target import Target
@@ -34,13 +36,16 @@ def plan(
     options = options or Options()
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION))
     return _Planner(
-        ops.lower(graph, data, dict(options.reach)), target, options, graph.precision == "f16"
+        ops.lower(graph, data, dict(options.reach), options.outputs),
+        target,
+        options,
+        graph.precision == "f16",
     ).plan()
 
 
 class _Planner:
     def __init__(self, lowered: ops.Lowered, target: Target, options: Options, half: bool) -> None:
-        self.lowered, self.target = lowered, target
+        self.lowered, self.target, self.batch = lowered, target, options.fuse and options.batch
         wanted = range(len(lowered.outputs)) if options.outputs is None else options.outputs
         self.outputs = [
             x.stored() if isinstance(x, Tensor) else x for x in (lowered.outputs[n] for n in wanted)
@@ -63,6 +68,9 @@ class _Planner:
             s: Storage.of(s.dtype, s.shape, target) for s in lowered.updates
         }
         self.storages |= {copy: self.storages[state] for copy, state in self.in_place.items()}
+        # A state whose old value nothing reads takes its new one directly.
+        for state in [state for state in staged if not flow.consumers.get(state)]:
+            self.storages[staged.pop(state)] = self.storages[state]
         for tensor in flow.tensors:
             if (shared := getattr(tensor, "overwrites", None)) is not None:
                 self.storages[tensor] = self.storages[shared]
@@ -128,31 +136,51 @@ class _Planner:
                 needed.update(storage for kernel in kernels[group] for storage in kernel.storages)
         return {group: kernels.get(group, []) for group in self.groups}
 
+    def _stages(
+        self, kernels: Mapping[Group, list[Kernel]], nodes: dict[Kernel, tuple[int, ...]]
+    ) -> list[tuple[list[Kernel], list[Tensor]]]:
+        """The dispatches up to each read-back, with the tensors that it reads. `nodes` gains the merged ones."""
+        stages: list[tuple[list[Kernel], list[Tensor]]] = [([], [])]
+        for group, made in kernels.items():
+            stages[-1][0].extend(made)
+            stages[-1][1].extend(t for t in group.stored if t in self.flow.items)
+            stages += [([], [])] * bool(stages[-1][1])
+        for stage, _ in stages if self.batch else ():
+            batched = batches(stage, self.around.status)
+            stage[:] = [parts[0] if len(parts) == 1 else siblings.merged(parts) for parts in batched]
+            nodes |= {
+                k: tuple(sorted({n for p in parts for n in nodes[p]})) for k, parts in zip(stage, batched)
+            }
+        return stages
+
     def plan(self) -> Plan:
         fixed = self._fixed()
         kernels = self._kernels(fixed)
         at_load = {group for group in kernels if group.roots[0] in self.flow.constant}
         setup = [kernel for group in kernels if group in at_load for kernel in kernels[group]]
-        steps = [kernel for group in kernels if group not in at_load for kernel in kernels[group]]
+        nodes = {kernel: self._nodes(group) for group in kernels for kernel in kernels[group]}
+        stages = self._stages({group: kernels[group] for group in kernels if group not in at_load}, nodes)
+        steps = [kernel for stage, _ in stages for kernel in stage]
         memory = Memory(setup, steps, fixed, self.target.page_bytes)
         result = Plan(self.target.page_bytes, memory.buffers)
         shaders: dict[Shader, int] = {}
-        for group, made in kernels.items():
-            nodes = self._nodes(group)
-            for kernel in made:
-                writes = tuple(w for s, w in zip(kernel.storages, kernel.writes) for _ in range(s.pages))
-                if len(writes) > self.target.max_bindings:
-                    raise Unsupported(
-                        f"a {kernel.label} kernel needs {len(writes)} buffers, more than the device binds"
-                    )
-                shader = shaders.setdefault(Shader(kernel.source, writes, kernel.trusted), len(shaders))
-                buffers = tuple(page for storage in kernel.storages for page in memory.pages(storage))
-                traffic = sym.total(storage.nbytes for storage in kernel.storages)
-                about = (kernel.label, nodes, kernel.flops, traffic, kernel.problem)
-                step = Dispatch(shader, buffers, kernel.params, kernel.groups, *about)
-                (result.setup if group in at_load else result.steps).append(step)
-            for item in (t for t in group.stored if t in self.flow.items):
-                result.steps.append(Readback(self.flow.items[item], memory.pages(self.storages[item])[0]))
+
+        def dispatch(kernel: Kernel) -> Dispatch:
+            writes = tuple(w for s, w in zip(kernel.storages, kernel.writes) for _ in range(s.pages))
+            if len(writes) > self.target.max_bindings:
+                raise Unsupported(
+                    f"a {kernel.label} kernel needs {len(writes)} buffers, more than the device binds"
+                )
+            shader = shaders.setdefault(Shader(kernel.source, writes, kernel.trusted), len(shaders))
+            buffers = tuple(page for storage in kernel.storages for page in memory.pages(storage))
+            traffic = sym.total(storage.nbytes for storage in kernel.storages)
+            about = (kernel.label, nodes[kernel], kernel.flops, traffic, kernel.problem)
+            return Dispatch(shader, buffers, kernel.params, kernel.groups, *about)
+
+        result.setup = list(map(dispatch, setup))
+        for stage, items in stages:
+            result.steps += map(dispatch, stage)
+            result.steps += (Readback(self.flow.items[t], memory.pages(self.storages[t])[0]) for t in items)
         used = dict.fromkeys(storage for kernel in steps for storage in kernel.storages)
 
         def port(value: Any) -> Any:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from etwgpu.ops import shapes
 from etwgpu.ops.expr import Expr, Index
-from etwgpu.ops.primitives import Reduce
+from etwgpu.ops.primitives import Matmul, Reduce
 from etwgpu.ops.tensor import Map, Tensor, bind, variables
 from etwgpu.planner.flow import Flow, is_view
 from etwgpu.planner.realize import Loads, loads_of
@@ -51,7 +51,7 @@ class Fusion:
             loads_of(flow, tensor, stored, self._loads)
             ready = self._ready[tensor] = max(self._moments(tensor), default=-1)
             joined = fuse and ready % 2 == 0 and self._join(tensor, self.groups[ready // 2], ready)
-            if tensor in stored and not joined:
+            if tensor in stored and not joined and not (fuse and self._pair(tensor)):
                 self._open_group(tensor)
 
     def _moments(self, tensor: Tensor) -> Iterator[int]:
@@ -67,6 +67,30 @@ class Fusion:
         group = Group(space, [root], {root: variables(root.shape)}, [root], self._loads[root], {root})
         self._ready[root], self.home[root] = 2 * len(self.groups), group
         self.groups.append(group)
+
+    def _pair(self, tensor: Tensor) -> bool:
+        """Two products of one input whose results meet element by element, as in a gate, share a kernel."""
+        if not isinstance(tensor, Matmul) or tensor.b not in self.flow.constant or not self.groups:
+            return False
+        group = self.groups[-1]
+        last: Tensor = tensor
+        first, *others = group.roots
+        if others or not isinstance(first, Matmul) or first.a is not tensor.a or first.shape != tensor.shape:
+            return False
+        while not any(operand in group.members for operand in last.operands):
+            readers = self.flow.consumers[last]
+            if len(readers) != 1 or not isinstance(readers[0], Map) or readers[0].numel != tensor.numel:
+                return False
+            last = readers[0]
+        loads = group.loads | self._loads[tensor]
+        if first in self.flow.constant or sum(map(self.pages, loads | group.open | {tensor})) > self.limit:
+            return False
+        group.loads, group.open = loads, group.open | {tensor}
+        group.roots.append(tensor)
+        group.stored.append(tensor)
+        group.members[tensor], self.home[tensor] = variables(tensor.shape), group
+        self._ready[tensor] = self._ready[first]
+        return True
 
     def _join(self, tensor: Tensor, group: Group, moment: int) -> bool:
         first = group.roots[0]

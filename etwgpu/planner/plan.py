@@ -14,6 +14,8 @@ class Options:
     fuse: bool = True
     # Whether a kernel may become two dispatches only because that is faster.
     split: bool = True
+    # Whether small kernels that do not depend on each other may share a dispatch.
+    batch: bool = True
     # Positions of the graph outputs to compute; None means all. State updates always happen.
     outputs: tuple[int, ...] | None = None
     # Symbol values that the plan must be able to run, given after one of its guards failed.

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from etwgpu.errors import Error, FormatError, InputError
+from etwgpu.errors import Error, FormatError, InputError, Unsupported
 from etwgpu.runtime import arguments, cpu, scalars
 from etwgpu.runtime.adaptive import Adaptive, Observer
 from etwgpu.runtime.arguments import to_host
@@ -131,6 +131,17 @@ class Method:
         """The graphs that run on the GPU, for tools that print or profile their plans."""
         found = [list(r.variants.values()) if isinstance(r, Adaptive) else r for r in self._runners if r]
         return list(checks.flat(found))
+
+    @property
+    def sole_executable(self) -> Executable:
+        """For tools that need the whole method as one graph, with its arguments as the inputs."""
+        steps, runner = self._schedule.steps, next(iter(self._runners), None)
+        if len(steps) != 1 or not isinstance(runner, Executable) or set(steps[0].inputs) - set(self._inputs):
+            left = ", ".join(dict.fromkeys(omission.op for omission in self.signature.omissions))
+            raise Unsupported(
+                f"Method {self.name!r} is not one graph from etwgpu.export{left and '; left out: '}{left}."
+            )
+        return runner
 
     def observe(self, observer: Observer, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         """A call that shows `observer` each graph and its inputs, just before the GPU runs it."""

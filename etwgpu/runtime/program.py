@@ -2,6 +2,7 @@
 
 import functools
 import os
+import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
@@ -95,7 +96,7 @@ class Program:
                 graph, store, tuner.tuned(graph, store, options, target) if tune else options, target
             )
 
-        self._shared = Shared(store, make)
+        self._shared, self._extras = Shared(store, make), weakref.WeakSet[Executable]()
         self._methods = {name: Method(file.methods[name], planned[name], self._shared) for name in planned}
         self._default = next(iter(planned)) if len(planned) == 1 else "forward"
         try:
@@ -141,6 +142,11 @@ class Program:
             )
         return self._methods[name]
 
+    def extra_executable(self, graph: Graph) -> Executable:
+        """For tools: another graph over this program's weights and state, which closes with it."""
+        self._extras.add(executable := self._shared.make(graph))
+        return executable
+
     @property
     def stats(self) -> Stats:
         shared = self._shared
@@ -171,7 +177,7 @@ class Program:
         return self._reload, ()
 
     def _executables(self) -> list[Executable]:
-        return [executable for method in self._methods.values() for executable in method.executables]
+        return [*self._extras, *(one for method in self._methods.values() for one in method.executables)]
 
 
 def _lasting(source: Any) -> Any:

@@ -57,7 +57,7 @@ def _race(
     best: dict[str, tuple[float, int]] = {}
     for n in range(max(problems.values())):
         choices = tuple((problem, n) for problem, count in problems.items() if n < count)
-        trial = Executable(graph, store, replace(options, choices=choices), target)
+        trial = Executable(graph, store, replace(options, batch=False, choices=choices), target)
         try:
             store.reset()
             results = trial.run(inputs)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from etwgpu.ops import expr, shapes
-from etwgpu.ops.dtypes import F32
+from etwgpu.ops.dtypes import F32, I32
 from etwgpu.ops.primitives import Attention
 from etwgpu.serialization import sym
 from etwgpu.serialization.sym import Size
@@ -13,7 +13,9 @@ from etwgpu.shaders.code import literal, variable
 from etwgpu.shaders.job import Job, Kernel, generates
 from etwgpu.shaders.maps import lanes_of
 from etwgpu.shaders.module import Module
-from etwgpu.shaders.teams import Teams
+from etwgpu.shaders.teams import Teams, power_of_two
+
+FEW_QUERIES = 2
 
 
 @dataclass(frozen=True)
@@ -57,13 +59,20 @@ def _blocks(job: Job, batches: int, queries: int, depth: int, width: int) -> lis
 
 @generates(Attention, epilogue=True)
 def attention_kernels(root: Attention, job: Job) -> list[Kernel]:
-    return [tiled_attention(root, job, 1)]
+    queries, keys = root.shape[-2], root.k.shape[-2]
+    few = 0 if queries == keys else queries <= FEW_QUERIES
+    kernels = [] if few == 0 else [_decode(root, job, few)]
+    return kernels if few == 1 else [*kernels, _tiled(root, job, 1 - few)]
 
 
-def tiled_attention(root: Attention, job: Job, when: Size) -> Kernel:
-    *batch, queries, head = root.shape
-    batches, keys = sym.product(batch), root.k.shape[-2]
-    depth, width = (-(-int(size) // 4) for size in (root.q.shape[-1], head))
+def _quads(root: Attention) -> tuple[int, int]:
+    """The vectors in a key and in a value."""
+    return -(-int(root.q.shape[-1]) // 4), -(-int(root.shape[-1]) // 4)
+
+
+def _tiled(root: Attention, job: Job, when: Size) -> Kernel:
+    *batch, queries, _ = root.shape
+    batches, keys, (depth, width) = sym.product(batch), root.k.shape[-2], _quads(root)
     usual = (sym.typical(batches), sym.typical(queries), depth, width)
     block = job.choose(f"attention {usual} {sym.typical(keys)}", _blocks(job, *usual))
     down = sym.ceil_div(queries, block.queries)
@@ -71,7 +80,47 @@ def tiled_attention(root: Attention, job: Job, when: Size) -> Kernel:
     module = Module(job, block.tall * block.wide, batches * down, when)
     for name, count in zip(("queries", "tile", "weights"), block.vectors(depth, width)):
         module.declare(f"var<workgroup> {name}: array<vec4f, {count}>;")
+    _declare_combining(module, "team", Teams(module.threads, block.wide), block.rows)
+    return _fill(root, module, f"attention {block}", "attention.wgsl", block=block, down=down)
 
+
+def _decode(root: Attention, job: Job, when: Size) -> Kernel:
+    """A workgroup for each query. Its teams share the keys out, and each member takes part of a key."""
+    keys, quads = root.k.shape[-2], max(_quads(root))
+    roomy = job.target.max_workgroup_bytes > 16 << 10 and not job.target.software
+    shapes_ = [(256, 4, 2), (256, 2, 4), (256, 4, 1), (256, 1, 8), (256, 4, 4)] if roomy else [(64, 4, 2)]
+    threads, own, at_once = job.choose(f"decode {_quads(root)} {sym.typical(keys)}", shapes_)
+    team = power_of_two(quads / own, 64)
+    job.limit_loops(sym.ceil_div(keys, threads // team * at_once) + threads)
+    module = Module(job, threads, sym.product(root.shape[:-1]), when)
+    module.declare(f"var<workgroup> shares: array<vec4f, {threads * -(-quads // team)}>;")
+    _declare_combining(module, "team", Teams(threads, team), at_once)
+    _declare_combining(module, "crews", Teams(threads, threads // team, team), 1)
+    label = f"decode {threads}/{team}/{at_once}"
+    return _fill(root, module, label, "decode.wgsl", threads=threads, team=team, keys_at_once=at_once)
+
+
+def _declare_combining(module: Module, name: str, teams: Teams, count: int) -> None:
+    own = f"array<f32, {count}>"
+    for op in ("max", "add"):
+        with module.function(f"{name}_{op}", f"thread: i32, own: {own}", own) as (code, _):
+            values = [variable(f"own[{n}]", F32) for n in range(count)]
+            merged = teams.combine(code, "fmax" if op == "max" else op, values)
+            code.line(f"return {own}({', '.join(code.values(merged))});")
+
+
+def _fill(root: Attention, module: Module, label: str, template: str, **settings: Any) -> Kernel:
+    """Declares what both templates call."""
+    *batch, queries, head = root.shape
+    job, batches, keys, (depth, width) = module.job, sym.product(batch), root.k.shape[-2], _quads(root)
+    with module.function("seen", returns="vec2i", batch=batches, row=queries) as (code, (b, i)):
+        first, stop = expr.const(0, I32), expr.of(keys, I32)
+        if root.spans is not None:
+            front, back = (job.read(root.spans, (*shapes.unflatten(b, batch), i, end)) for end in range(2))
+            first, stop = front, stop - back
+        if root.causal is not None:
+            stop = stop.call("min", expr.of(i + root.causal + 1, I32))
+        code.line(f"return vec2i({', '.join(code.values([first, stop]))});")
     for name, x in (("load_q", root.q), ("load_k", root.k), ("load_v", root.v)):
         extents: dict[str, Any] = {"batch": batches, "row": x.shape[-2], "quad": sym.ceil_div(x.shape[-1], 4)}
         with module.function(name, returns="vec4f", **extents) as (code, (b, row, quad)):
@@ -88,12 +137,6 @@ def tiled_attention(root: Attention, job: Job, when: Size) -> Kernel:
         if root.causal is not None:
             score = expr.select(j <= i + root.causal, score, -math.inf)
         code.line(f"return {code.values([score])[0]};")
-    own_rows = f"array<f32, {block.rows}>"
-    for op in ("max", "add"):
-        with module.function(f"team_{op}", f"thread: i32, own: {own_rows}", own_rows) as (code, _):
-            values = [variable(f"own[{n}]", F32) for n in range(block.rows)]
-            merged = Teams(module.threads, block.wide).combine(code, "fmax" if op == "max" else op, values)
-            code.line(f"return {own_rows}({', '.join(code.values(merged))});")
     lanes = lanes_of(head)
     extents = {"batch": batches, "row": queries, "quad": width}
     with module.function("finish", "result: vec4f", **extents) as (code, (b, row, quad)):
@@ -106,7 +149,8 @@ def tiled_attention(root: Attention, job: Job, when: Size) -> Kernel:
                 )
 
     return module.fill(
-        f"attention {block}", "attention.wgsl", 8 * batches * queries * keys * (depth + width),
-        block=block, depth=depth, width=width, down=down, rows=queries, keys=keys, causal=root.causal,
+        label, template, 8 * batches * queries * keys * (depth + width),
+        depth=depth, width=width, rows=queries, keys=keys, spans=root.spans is not None,
         blind=literal(root.blind, F32), hidden=literal(-math.inf, F32), unroll=not job.target.software,
+        **settings,
     )  # fmt: skip

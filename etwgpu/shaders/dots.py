@@ -80,6 +80,6 @@ def _field(code: Code, word: str, shift: int, width: int, bias: int, opaque: boo
     """Some bits of `word`, less `bias`. They become the low digits of a float, whole by its exponent."""
     word, shift = (f"({word} >> 16u)", shift - 16) if shift >= 16 else (word, shift)
     # Hidden from the compiler, the exponent stays in a register, and masking and merging are one instruction.
-    exponent = code.let(f"{(150 - shift) << 23:#x}u" + " * grid.z" * opaque)
+    exponent = code.let(f"{(150 - shift) << 23:#x}u" + " * unit" * opaque)
     digits = f"bitcast<f32>(({word} & {((1 << width) - 1) << shift:#x}u) | {exponent})"
     return variable(f"({digits} - {2 ** (23 - shift) + bias}f)", F32)

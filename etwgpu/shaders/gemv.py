@@ -59,7 +59,7 @@ def _cut(root: Matmul, job: Job) -> Cut:
     bits = dots.bits(job.read(root.b, tuple(sym.index(f"i{d}", n) for d, n in enumerate(root.b.shape))))
     longest = max(128 // bits, 4) if deep else 4
     run = next(n for n in (32, 16, 8, 4, 1) if n <= longest and sym.divides(n, depth))
-    widths = [n for n in (4, 8, 2) if sym.divides(n, columns)] or [1]
+    widths = [n for n in ((4, 8, 2) if len(job.roots) == 1 else (2, 4, 1)) if sym.divides(n, columns)] or [1]
     chunks, lines = sym.typical(depth) // run, sym.typical(sym.product(batch) * columns)
     wanted = max(min(chunks / max(8 // run, 1), _RESIDENT * widths[0] / max(lines, 1)), 32 * deep)
     size = power_of_two(max(min(wanted, chunks, 256 if deep else 64), chunks / 16384), 256)
@@ -74,13 +74,16 @@ def _cut(root: Matmul, job: Job) -> Cut:
         if n <= threads
     ]
     room = job.target.max_workgroup_bytes
-    fitting = [cut for cut in cuts if 16 * cut.vectors + 4 * cut.teams.threads * cut.width <= room]
-    return job.choose(f"gemv {bits} bits {lines}x{sym.typical(depth)}", fitting)
+    fitting = [
+        cut for cut in cuts if 16 * cut.vectors + 4 * cut.teams.threads * cut.width * len(job.roots) <= room
+    ]
+    return job.choose(f"gemv {bits} bits {len(job.roots)}x{lines}x{sym.typical(depth)}", fitting)
 
 
 def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
     *batch, rows, columns = root.shape
     depth, cut = root.a.shape[-1], _cut(root, job)
+    roots = [other for other in job.roots if isinstance(other, Matmul)]
     teams, width, run = cut.teams, cut.width, cut.run
     chunks, lines = depth // run, columns // width
     # A workgroup stays in one row. The rows of a block of columns run together, and share it in the cache.
@@ -92,7 +95,7 @@ def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
     *at, block, row = shapes.unflatten(sym.index("group", module.groups), grid)
     first = teams.enter(code, lines, code.index(block))
     own = [first * width + n for n in range(width)]
-    totals = [variable(f"total{n}", root.dtype) for n in range(width)]
+    totals = [variable(f"total{n}", root.dtype) for n in range(width * len(roots))]
     for total in totals:
         code.line(f"var {total.detail}: {register(root.dtype)};")
 
@@ -106,7 +109,8 @@ def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
         ks = [chunk * run + n for n in range(run)]
         # The weights are on their way from memory while the row is staged.
         b = [
-            dots.prepared(code, [job.read(root.b, (*at, k, column)) for k in ks], cut.opaque)
+            dots.prepared(code, [job.read(other.b, (*at, k, column)) for k in ks], cut.opaque)
+            for other in roots
             for column in own
         ]
         a = _staged(code, cut, start * run, depth, term) if cut.staged else list(map(term, ks))
@@ -119,9 +123,9 @@ def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
     totals = teams.combine(code, "add", totals)
     with code.block("if (live && member == 0)"):
         for n in range(0, width, 4):
-            pairs = zip(own[n : n + 4], totals[n : n + 4])
-            code.store(job.results([((*at, row, column), {root: total}) for column, total in pairs]))
-    return module.finish(f"gemv {cut}", code.text(), 2 * root.numel * depth)
+            four = range(n, min(n + 4, width))
+            code.store(job.results([((*at, row, own[j]), dict(zip(roots, totals[j::width]))) for j in four]))
+    return module.finish(f"gemv {cut}", code.text(), 2 * root.numel * depth * len(roots))
 
 
 def _staged(code: Code, cut: Cut, start: Size, depth: Size, term: Callable[[Size], Expr]) -> Sequence[Expr]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from etwgpu.ops.expr import Expr, Index
 from etwgpu.ops.tensor import Map, Tensor, bind
@@ -12,6 +12,9 @@ from etwgpu.serialization import sym
 from etwgpu.serialization.sym import Size
 from etwgpu.shaders.storage import Storage
 from etwgpu.shaders.target import Target
+
+if TYPE_CHECKING:
+    from etwgpu.shaders.module import Module
 
 T = TypeVar("T")
 G = TypeVar("G", bound=Callable[..., "list[Kernel]"])
@@ -33,7 +36,7 @@ def generates(root: type[Tensor], *, epilogue: bool = False) -> Callable[[G], G]
     return register
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Kernel:
     """One dispatch. Its bindings are the pages of `storages` in order, then the parameters."""
 
@@ -46,6 +49,7 @@ class Kernel:
     flops: Size
     trusted: bool
     problem: str
+    module: Module
 
 
 @dataclass
@@ -75,7 +79,7 @@ class Job:
 
     The kernel runs over `space`. At `variables(space)` it has element `members[t]` of each member
     `t`, and a member reads the others only there. `roots` are the members that the kernel computes
-    itself; the rest are Maps of them.
+    itself, and `earlier` those that it finds in memory; the rest are Maps of them.
     """
 
     around: Surroundings
@@ -85,6 +89,7 @@ class Job:
     stored: list[Tensor]
     # The problem that the kernels being made solve, if there was a choice.
     problem: str = ""
+    earlier: Sequence[Tensor] = ()
     _reads: dict[tuple[Tensor, Index], Expr] = field(default_factory=dict)
 
     @property
@@ -118,6 +123,8 @@ class Job:
 
     def value(self, member: Tensor, index: Index, known: dict[Tensor, Expr]) -> Expr:
         """That element's value. `known` holds the roots' values there, and gains the others."""
+        if member in self.earlier:
+            return self.read(member, self.position(member, index))
         if member not in known:
             assert isinstance(member, Map)
 

@@ -3,7 +3,8 @@
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 from etwgpu.ops import expr, shapes
 from etwgpu.ops.dtypes import F32
@@ -31,11 +32,23 @@ def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
     kernels, floor = [], sym.low(rows) - 1
     if floor < gemv.MAX_ROWS and (sym.high(rows) <= gemv.MAX_ROWS or root.shape[:-2] == ()):
         kernels, floor = [gemv.gemv(root, job, rows <= gemv.MAX_ROWS)], gemv.MAX_ROWS
-    for tile, ceiling, problem in _routes(root, job, floor):
-        job.problem = problem
-        kernels += _tiled(root, job, tile, floor, ceiling)
-        floor = ceiling
+    for own in _one_root_each(job):
+        start, root = floor, cast(Matmul, own.roots[0])
+        for tile, ceiling, problem in _routes(root, own, floor):
+            own.problem = problem
+            kernels += _tiled(root, own, tile, start, ceiling)
+            start = ceiling
     return kernels
+
+
+def _one_root_each(job: Job) -> list[Job]:
+    """A tile has no registers for a second product. So the first goes to memory, for the second's epilogue."""
+    *first, last = job.roots
+    alone = [replace(job, roots=[root], stored=[root]) for root in first]
+    return [
+        *alone,
+        replace(job, roots=[last], stored=[t for t in job.stored if t not in first], earlier=first),
+    ]
 
 
 def _term_type(root: Matmul, job: Job) -> DType:

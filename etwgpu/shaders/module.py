@@ -21,7 +21,8 @@ class Module:
         self.job, self.threads, self.groups, self.when = job, threads, groups, when
         self.names = (f"v{n}" for n in itertools.count())
         self.gathers = False
-        self._declarations: dict[str, None] = {}
+        self.body = ""
+        self.declarations: dict[str, None] = {}
         self._accesses: dict[Storage, set[tuple[str, int]]] = {}
         self._params: dict[Size, int] = {}
 
@@ -42,7 +43,7 @@ class Module:
         return faults.setdefault((message, size), len(faults) + 1)
 
     def declare(self, text: str) -> None:
-        self._declarations[text] = None
+        self.declarations[text] = None
 
     @contextmanager
     def function(
@@ -56,8 +57,9 @@ class Module:
 
     def finish(self, label: str, body: str, flops: Size = 0) -> Kernel:
         """The kernel whose entry point runs `body`, with `group` and `thread` numbered from zero."""
+        self.body = body
         main = sources.render("main.wgsl", threads=self.threads, groups=self.size(self.groups), body=body)
-        text = "\n".join([*self._declarations, main])
+        text = "\n".join([*self.declarations, main])
         text = "\n".join([*sources.called_by(text), text])
         head, writes, binding = [], [], 0
         target = self.job.target
@@ -84,6 +86,7 @@ class Module:
             # On a CPU driver a stray access would end the process.
             trusted=not (self.gathers or target.software),
             problem=self.job.problem,
+            module=self,
         )
 
     def fill(self, label: str, template: str, flops: Size = 0, **values: Any) -> Kernel:

@@ -6,11 +6,14 @@
     let first = group % {{ size(down) }} * {{ block.queries }};
     let x = i32(thread_number % {{ block.wide }}u);
     let y = i32(thread_number / {{ block.wide }}u);
-# if causal is none
-    let stop = {{ size(keys) }};
-# else
-    let stop = min({{ size(keys) }}, first + {{ size(causal + block.queries) }});
+    var span = seen(batch, min(first + {{ block.queries }}, {{ size(rows) }}) - 1);
+# if spans
+    for (var row = first; row < min(first + {{ block.queries }}, {{ size(rows) }}); row++) {
+        let own = seen(batch, row);
+        span = vec2i(min(span.x, own.x), max(span.y, own.y));
+    }
 # endif
+    let stop = span.y;
 
 // Rows past the edge repeat the last one. Their scores are hidden, or their results dropped.
 # macro stage(array, load, start, count, quads, pitch, last)
@@ -44,7 +47,7 @@
 #   endfor
 # endfor
 
-    for (var start = 0; start < stop; start += {{ span }}) {
+    for (var start = span.x; start < stop; start += {{ span }}) {
         workgroupBarrier();
 {{ stage("tile", "load_k", "start", span, depth, pitch, keys - 1) }}
         workgroupBarrier();

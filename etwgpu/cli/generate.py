@@ -1,0 +1,85 @@
+"""Generates text with a language model. The text goes to stdout, and all else to stderr.
+
+  etwgpu generate HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
+
+Without a prompt it is a chat. There, Ctrl-C ends an answer and Ctrl-D the chat."""
+
+import argparse
+import contextlib
+import sys
+from dataclasses import asdict
+from typing import Any
+
+from etwgpu.cli import common
+from etwgpu.errors import InputError
+from etwgpu.llm.text import LanguageModel
+
+
+def arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a Hugging Face hub id, a local folder, or a .pte")
+    add("prompt", nargs="?", help="the user's message")
+    add("--max-tokens", type=common.positive, metavar="N", help="the longest answer (default: no limit)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
+    add("--top-k", type=int, default=50, metavar="K", help="sample among this many (default: 50; 0 is all)")
+    add("--top-p", type=float, default=1.0, metavar="P", help="and among those that make up this share")
+    add("--seed", type=int, metavar="N", help="makes sampling repeatable")
+    add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add("--quantize", choices=("none", "int8-weights", "int4", "8da4w"), default="none")
+    add("--precision", choices=("f32", "f16"), default="f32", help="f16 also halves the cache")
+    add("--context", type=common.positive, metavar="N", help="tokens in the cache (default: up to 2048)")
+    add("--tokenizer", metavar="NAME", help="for a .pte that has no tokenizer files beside it")
+    common.device_option(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    options = {name: getattr(args, name) for name in ("precision", "context", "tokenizer", "device")}
+    with contextlib.redirect_stdout(sys.stderr):
+        quantize = None if args.quantize == "none" else args.quantize
+        model = LanguageModel(args.model, quantize=quantize, progress=common.note, **options)
+    with model:
+        if args.prompt is None:
+            _chat(model, args)
+        else:
+            _answer(model, args.prompt, args, [])
+
+
+def _chat(model: LanguageModel, args: argparse.Namespace) -> None:
+    messages: list[dict[str, str]] = []
+    while line := _asked():
+        if not line.strip():
+            continue
+        turn, pieces = [*messages, {"role": "user", "content": line.strip()}], list[str]()
+        try:
+            _answer(model, turn, args, pieces)
+        except KeyboardInterrupt:
+            print(flush=True)
+        except InputError as error:
+            if not messages:
+                raise
+            common.note(f"{error} The chat starts anew.")
+            messages = []
+            continue
+        messages = [*turn, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _asked() -> str:
+    print("> ", end="", file=sys.stderr, flush=True)
+    return sys.stdin.readline()
+
+
+def _answer(model: LanguageModel, prompt: Any, args: argparse.Namespace, pieces: list[str]) -> None:
+    names = ("raw", "max_tokens", "temperature", "top_k", "top_p", "seed")
+    for piece in model.generate(prompt, **{name: getattr(args, name) for name in names}):
+        pieces.append(piece)
+        if not args.json:
+            shown = "\t".join(map(common.printable, piece.split("\t"))) if sys.stdout.isatty() else piece
+            print(shown, end="", flush=True)
+    speed = model.speed
+    common.emit(args, {"text": "".join(pieces), **asdict(speed)})
+    # The first token comes with the prompt.
+    rate = f" at {(speed.tokens - 1) / speed.seconds:.1f} tokens/s" if speed.tokens > 1 else ""
+    common.note(
+        f"Read {speed.prompt_tokens} tokens at {speed.prompt_tokens / speed.prompt_seconds:.0f} tokens/s, "
+        f"and wrote {speed.tokens}{rate}; stopped by {speed.stop}."
+    )

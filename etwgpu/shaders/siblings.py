@@ -1,0 +1,85 @@
+"""Runs kernels that do not depend on each other as one dispatch, each in its own range of workgroups."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+from etwgpu.serialization import sym
+from etwgpu.shaders.job import Kernel
+from etwgpu.shaders.module import Module
+
+# A kernel with more workgroups than this fills a GPU alone, and its launch costs little beside it.
+MAX_GROUPS = 1024
+MAX_TILES = 256
+MAX_PARTS = 16
+# Text takes time to compile, and a kernel that is merged can no longer share a shader with its like.
+MAX_TEXT = 200_000
+
+_DECLARED = re.compile(r"^(?:fn|var<workgroup>) (\w+)", re.MULTILINE)
+_ARRAY = re.compile(r"var<workgroup> \w+: array<(\w+).*?(\d+)>;")
+_OUTER = re.compile(r"\bt(\d+)_([a-z]+)(\d)\b|\bsizes\[(\d+)\]\.([xyzw])")
+
+
+def _family(kernel: Kernel) -> str | None:
+    """Kernels of one family need about as many registers, so that none slows another."""
+    kind, module = kernel.label.partition(" ")[0], kernel.module
+    if kind in ("map", "scatter", "reduce") or kernel.label == "matmul sum":
+        return "light" if sym.low(module.groups) <= MAX_GROUPS else None
+    if kind == "matmul" and not module.job.target.software:
+        return kernel.label.partition("/")[0] if sym.typical(module.groups) <= MAX_TILES else None
+    return kind if kind == "gemv" else None
+
+
+def _is_loose(kernel: Kernel) -> bool:
+    """Whether its threads never meet, so that several of its workgroups fit in a larger one."""
+    return "workgroupBarrier" not in kernel.source and "subgroup" not in kernel.source
+
+
+def fit_together(kernels: Sequence[Kernel]) -> bool:
+    first, target = kernels[0], kernels[0].module.job.target
+    if len(kernels) > MAX_PARTS or _family(first) is None:
+        return False
+    threads = max(kernel.module.threads for kernel in kernels)
+    arrays = [found for kernel in kernels for found in _ARRAY.findall(kernel.source)]
+    shared = sum(int(count) * 4 * int(kind[3] if kind.startswith("vec") else 1) for kind, count in arrays)
+    return (
+        all(_family(k) == _family(first) and k.module.when == first.module.when for k in kernels)
+        and all(k.module.threads == threads or _is_loose(k) for k in kernels)
+        and sum(storage.pages for storage in {s for k in kernels for s in k.storages}) <= target.max_bindings
+        and shared <= target.max_workgroup_bytes
+        and sum(len(kernel.source) for kernel in kernels) <= MAX_TEXT
+    )
+
+
+def merged(kernels: Sequence[Kernel]) -> Kernel:
+    first = kernels[0].module
+    threads = max(kernel.module.threads for kernel in kernels)
+    counts = [sym.ceil_div(k.module.groups, threads // k.module.threads) for k in kernels]
+    module = Module(first.job, threads, sym.total(counts), first.when)
+    module.gathers = any(kernel.module.gathers for kernel in kernels)
+    calls, start = [], sym.total([])
+    for number, (kernel, count) in enumerate(zip(kernels, counts)):
+        module.declare(_adopted(kernel, module, f"_part{number}"))
+        own, group, thread = kernel.module.threads, f"(group - {module.size(start)})", "thread"
+        if own != threads:
+            group, thread = f"{group} * {threads // own} + thread / {own}", f"thread % {own}"
+        start += count
+        calls.append(f"if (group < {module.size(start)}) {{ run_part{number}({group}, {thread}); }}")
+    label = " + ".join(dict.fromkeys(kernel.label for kernel in kernels))
+    whole = module.finish(label, "    " + "\n    else ".join(calls), sym.total(k.flops for k in kernels))
+    return replace(whole, problem="")
+
+
+def _adopted(kernel: Kernel, module: Module, suffix: str) -> str:
+    """The kernel as a function with names of its own, which uses the bindings of `module`."""
+    own = kernel.module
+    start = f"let thread_number = u32(thread);\n    if (group >= {own.size(own.groups)}) {{ return; }}"
+    text = "\n".join([*own.declarations, f"fn run(group: i32, thread: i32) {{\n    {start}\n{own.body}\n}}"])
+    text = re.sub(rf"\b({'|'.join(_DECLARED.findall(text))})\b", rf"\1{suffix}", text)
+
+    def outer(match: re.Match[str]) -> str:
+        if match[1]:
+            return module.accessor(kernel.storages[int(match[1])], match[2], int(match[3]))
+        return module.size(kernel.params[4 * int(match[4]) + "xyzw".index(match[5])])
+
+    return _OUTER.sub(outer, text)
