@@ -18,6 +18,7 @@ from torch.export import ExportedProgram
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.utils import _pytree as pytree
 
+from etwgpu.backend.aliases import without_aliases
 from etwgpu.errors import Error, ExportError
 from etwgpu.partitioner import dynamism
 from etwgpu.partitioner.partitioner import WgpuPartitioner
@@ -100,7 +101,7 @@ def trace(
     group_size: int = 32,
 ) -> ExportedProgram:
     """The first half of `export`. The result still runs in eager, quantized or not."""
-    program = _trace(model, example, kwargs, dynamic_shapes, strict=strict)
+    program = without_aliases(_trace(model, example, kwargs, dynamic_shapes, strict=strict))
     if quantize is None:
         return program
     from etwgpu.backend.quantize import quantized

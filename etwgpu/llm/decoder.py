@@ -103,7 +103,7 @@ class Decoder:
         max_tokens: int | None = None,
         ends: Collection[int] = (),
     ) -> Iterator[int]:
-        """The tokens after `prompt`, without a closing one of `ends`. A known start of the prompt costs nothing."""
+        """The tokens after `prompt`, up to one of `ends`. A known start of the prompt costs nothing."""
         prompt = list(map(int, prompt))
         if not prompt:
             raise InputError("The prompt is empty.")

@@ -139,7 +139,7 @@ class _Planner:
     def _stages(
         self, kernels: Mapping[Group, list[Kernel]], nodes: dict[Kernel, tuple[int, ...]]
     ) -> list[tuple[list[Kernel], list[Tensor]]]:
-        """The dispatches up to each read-back, with the tensors that it reads. `nodes` gains the merged ones."""
+        """The dispatches up to each read-back, with what it reads. `nodes` gains the merged ones."""
         stages: list[tuple[list[Kernel], list[Tensor]]] = [([], [])]
         for group, made in kernels.items():
             stages[-1][0].extend(made)

@@ -42,7 +42,7 @@ def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
 
 
 def _one_root_each(job: Job) -> list[Job]:
-    """A tile has no registers for a second product. So the first goes to memory, for the second's epilogue."""
+    """A tile has no registers for a second product. So the second's epilogue loads the first."""
     *first, last = job.roots
     alone = [replace(job, roots=[root], stored=[root]) for root in first]
     return [
