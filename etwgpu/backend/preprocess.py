@@ -16,7 +16,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 
 from etwgpu.backend import packing
 from etwgpu.backend.signature import buffer_name
-from etwgpu.backend.values import Translator, op_name, origin, plain_symbols
+from etwgpu.backend.values import Translator, origin, plain_symbols, unwrapped
 from etwgpu.serialization import blob, checks
 from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.graph import Constant, Graph, Input, Node, Ref, State
@@ -137,11 +137,14 @@ class _Builder:
         else:
             result = Ref(next(self.ids)) if value is not None or node.users else []
         results = tuple(ref and ref.id for ref in checks.flat([result]))
-        args = tuple(self.argument(node.args))
-        kwargs = {name: self.argument(arg) for name, arg in node.kwargs.items()}
+        op, positional, named = unwrapped(node)
+        args, kwargs = (
+            tuple(self.argument(positional)),
+            {name: self.argument(arg) for name, arg in named.items()},
+        )
         if "debug_handle" in node.meta:
             self.debug_handles[len(self.graph.nodes)] = (node.meta["debug_handle"],)
-        self.graph.nodes.append(Node(op_name(node.target), args, kwargs, results, *origin(node)))
+        self.graph.nodes.append(Node(op, args, kwargs, results, *origin(node)))
         return result
 
     def outputs(self, values: list[Any]) -> None:

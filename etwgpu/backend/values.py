@@ -41,6 +41,30 @@ def op_name(target: Any) -> str:
     return f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
 
 
+def unwrapped(node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+    """The op of `node` and its arguments. Tracing wraps a custom op that changes an argument.
+
+    The wrapper's results are the op's own, and then the changed tensors. A lowering gives the same.
+    """
+    name, given = op_name(node.target), dict(node.kwargs)
+    if not name.startswith("auto_functionalized"):
+        return name, node.args, given
+    op: Any = node.args[0]
+    bases: Any = given.pop("_all_bases", ())
+    for number, argument in enumerate(a for a in op._schema.arguments if bases and a.is_write):
+        if given.pop(f"_{argument.name}_base_index", None) != number:
+            return name, node.args, dict(node.kwargs)
+        given.pop(f"_{argument.name}_alias", None)
+        given[argument.name] = bases[number]
+    if any(key.startswith("_") for key in given):  # It changes only a view of a tensor.
+        return name, node.args, dict(node.kwargs)
+    return (
+        op_name(op),
+        tuple(given.pop(a.name, a.default_value) for a in op._schema.arguments if not a.kwarg_only),
+        given,
+    )
+
+
 def origin(node: Node) -> tuple[str, str]:
     """The path of the module that made `node`, and the innermost line that is not torch's own."""
     stack = list((node.meta.get("nn_module_stack") or {}).values())

@@ -52,12 +52,16 @@ def arange(start: Any, end: Any, step: Any = 1, *, dtype: DType | None = None) -
     """Limit: where a bound is dynamic, all three must be whole numbers."""
     bounds = (start, end, step)
     dtype = dtype or (F32 if any(isinstance(n, float) for n in bounds) else I64)
-    if kind(dtype) == 1 or all(not isinstance(n, float) or n.is_integer() for n in bounds):
-        start, end, step = (int(n) if isinstance(n, float) else n for n in bounds)
-        shapes.require(1 - sym.eq(step, 0), "the step of a range is zero")
-        length = -((start - end) // step)
+    whole = [int(n) if isinstance(n, float) and (kind(dtype) == 1 or n.is_integer()) else n for n in bounds]
+    shapes.require(
+        1 - sym.eq(step, 0) if not isinstance(step, float) else step != 0, "the step of a range is zero"
+    )
+    if all(not isinstance(n, float) or n.is_integer() for n in bounds):
+        length = -((whole[0] - whole[1]) // whole[2])
     else:
         length = math.ceil((end - start) / step)
+    start, step = whole[0], whole[2]
+    end = start + length * step
 
     def element(i: Size) -> Expr:
         if isinstance(start, float) or isinstance(step, float):

@@ -17,7 +17,7 @@ from etwgpu import ops
 from etwgpu.backend import packing
 from etwgpu.backend.preprocess import SIGNATURE, Settings, WgpuBackend
 from etwgpu.backend.signature import signature
-from etwgpu.backend.values import Translator, op_name, origin, remember_ranges
+from etwgpu.backend.values import Translator, op_name, origin, remember_ranges, unwrapped
 from etwgpu.errors import ExportError, Unsupported
 from etwgpu.partitioner import dynamism, scalars, stages
 from etwgpu.serialization import checks
@@ -106,7 +106,7 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
             found, reasons = self._group(graph, set(stored), translator)
             groups += found
             for node, reason in reasons.items():
-                name = op_name(node.target)
+                name = unwrapped(node)[0]
                 if name not in _NOT_OPS:
                     omissions.append(
                         Omission(name, reason, *origin(node), reason in (_BLOCKED, _NOT_ALLOWED))
@@ -155,7 +155,7 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         )
 
     def _refusal(self, node: Node, translator: Translator) -> str | None:
-        name = op_name(node.target)
+        name, positional, named = unwrapped(node)
         if name in _NOT_OPS:
             return "it is control flow or another delegate"
 
@@ -168,8 +168,8 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
 
         try:
             translator.argument(node.meta.get("val"), described)
-            args = translator.argument(node.args, described)
-            kwargs = {key: translator.argument(arg, described) for key, arg in node.kwargs.items()}
+            args = translator.argument(positional, described)
+            kwargs = {key: translator.argument(arg, described) for key, arg in named.items()}
         except Unsupported as error:
             return str(error)
         # Layers repeat. The text tells 1 from 1.0, and the types tell symbols of equal name apart.

@@ -97,3 +97,36 @@ def test_a_plain_softmax_over_hidden_keys_is_nan(check):
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
 def test_recurrent_layers(layer, check):
     check(layer(5, 6, bidirectional=True).eval(), torch.randn(3, 2, 5))
+
+
+@pytest.mark.parametrize(("depth", "width"), [(64, 64), (6, 10), (80, 80), (256, 256)])
+def test_few_queries_read_only_the_keys_that_the_mask_leaves(depth, width, check):
+    def model(q, k, v, mask):
+        lowest = torch.where(mask, 0.0, torch.finfo(torch.float32).min)
+        return [F.scaled_dot_product_attention(q, k, v, m, enable_gqa=True) for m in (mask, lowest)]
+
+    def call(queries, first, stop):
+        keys, rows = torch.arange(300), torch.arange(queries)[:, None]
+        mask = (keys >= first + rows) & (keys < stop + rows) & (keys % 7 != 3)
+        return (
+            torch.randn(1, 4, queries, depth),
+            torch.randn(1, 2, 300, depth),
+            torch.randn(1, 2, 300, width),
+            mask,
+        )
+
+    runs = [call(1, 0, 1), call(1, 40, 297), call(2, 299, 300), call(1, 9, 9), call(70, 150, 215)]
+    check(model, *call(3, 0, 65), dynamic=[(2,), (), (), (0,)], runs=runs)
+
+
+def test_products_of_one_input_share_their_dispatches(load_on_gpu):
+    layers = [nn.Linear(40, n).requires_grad_(False) for n in (24, 24, 8, 12)]
+
+    def model(x):
+        gate, up, k, v = (layer(x) for layer in layers)
+        return F.silu(gate) * up, gate, k, v
+
+    program = load_on_gpu(model, torch.randn(9, 40), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    for x in (torch.randn(70, 40), torch.randn(3, 40), torch.randn(1, 40)):
+        torch.testing.assert_close(program(x), model(x))
+    assert program.stats.dispatches <= 3 and not program.stats.cpu_ops

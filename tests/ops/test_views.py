@@ -73,3 +73,15 @@ def test_one_tensor_as_several_operands_and_results(check):
         return y, y, x, x[1:] - x[:-1], x @ x.T, torch.cat([x, x])
 
     check(model, distinct(4, 5), exact=True)
+
+
+def test_ranges_with_fractions_in_their_bounds(check):
+    def model(x):
+        bounds = [(0.0, -8.000001, -4.0), (-0.9, 2.1, 2.0), (0, 3, 0.5), (0, 3.1, 1)]
+        return [
+            torch.arange(*given, dtype=dtype) + x
+            for given in bounds
+            for dtype in (torch.int64, torch.float32)
+        ]
+
+    check(model, torch.tensor(0), exact=True)

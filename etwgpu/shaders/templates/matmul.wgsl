@@ -119,8 +119,8 @@
         }
 # endif
 # if terms == "f16"
-        // A float16 sum loses digits as it grows, so it moves to float32 after 32 terms.
-        if (((step + 1) & {{ [32 * tile.slices // tile.k, 1] | max - 1 }}) == 0 || step + 1 == stop) {
+        // A float16 sum loses digits as it grows, so it moves to float32 now and then.
+        if (((step + 1) & {{ [tile.terms * tile.slices // tile.k, 1] | max - 1 }}) == 0 || step + 1 == stop) {
 #   for i in range(tile.tm)
 #     for j in range(tile.tn)
             total{{ i }}_{{ j // 4 }}.{{ "xyzw"[j % 4] }} += f32(pair{{ i }}_{{ j }}.x + pair{{ i }}_{{ j }}.y);

@@ -1,0 +1,67 @@
+"""Pretrained language models from the Hugging Face hub, against eager."""
+
+import itertools
+
+import pytest
+import torch
+import transformers
+
+import etwgpu
+from etwgpu.llm import huggingface
+from etwgpu.testing.tolerance import relative_error
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("export")]
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STORY = (
+    "The ferry left the harbour at seven, as it had on every weekday for thirty years. Fog lay on the water, "
+    "and the few passengers stayed inside with their coffee. Halfway across, the engine coughed twice and stopped. "
+)
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    with torch.no_grad():
+        yield
+
+
+def pretrained(name):
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32").eval()
+
+
+def test_smollm2_gives_eagers_64_greedy_tokens():
+    prompts = ["Why is the sky blue?", "Write a long poem about rain.", "Explain quicksort with Python code."]
+    prompts += ["Erkläre ausführlich, was ein Vulkan ist.", f"{STORY * 12}\nContinue this story at length."]
+    eager = pretrained(SMOL)
+    with etwgpu.LanguageModel(SMOL) as model:
+        for prompt in prompts:
+            chat = [{"role": "user", "content": prompt}]
+            ids = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+            expected = eager.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False)[0, len(ids) :]
+            assert (
+                list(model.generate_tokens(ids, max_tokens=64)) == expected.tolist() and len(expected) == 64
+            )
+        assert len(ids) > huggingface.MAX_CHUNK
+
+
+def test_smollm2_in_int4_has_the_perplexity_of_the_same_model_in_eager(etwgpu_load):
+    ids = transformers.AutoTokenizer.from_pretrained(SMOL)(STORY, return_tensors="pt").input_ids
+    traced = huggingface.traced(pretrained(SMOL), 128, "int4")
+    cuts = [0, *range(8, ids.shape[1])]
+
+    def perplexity(model):
+        logits = [model(ids[:, a:b], torch.arange(a, b)) for a, b in itertools.pairwise(cuts)]
+        return float(torch.nn.functional.cross_entropy(torch.cat(logits), ids[0, 8:]).exp())
+
+    ours = perplexity(etwgpu_load(etwgpu.export(traced).buffer))
+    assert ours == pytest.approx(perplexity(traced.module()), rel=0.01) and ours < 100
+
+
+def test_gpt2_matches_eager_through_a_prefill_and_20_steps(etwgpu_load):
+    model = pretrained("openai-community/gpt2")
+    ids = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2")(
+        STORY, return_tensors="pt"
+    ).input_ids
+    program, expected = etwgpu_load(huggingface.export(model, 128).buffer), model(ids).logits
+    for a, b in itertools.pairwise([0, *range(17, 38)]):
+        assert relative_error(program(ids[:, a:b], torch.arange(a, b)), expected[:, b - 1]) < 1e-4
+    assert not program.stats.cpu_ops
