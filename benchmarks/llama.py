@@ -1,4 +1,4 @@
-"""A model of Llama 3.2 1B's shape with random int4 weights, as a .pte and in ONNX Runtime's fused operators."""
+"""Llama 3.2 1B's shape with random int4 weights, as a .pte and in ONNX Runtime's fused operators."""
 
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,8 @@ def prompt(small: bool) -> np.ndarray:
 def build(settings: Any) -> Any:
     with torch.device("meta"):
         model = transformers.LlamaForCausalLM(settings)
-    model.to_empty(device="cpu").lm_head.weight = model.model.embed_tokens.weight
+    model.to_empty(device="cpu")
+    model.lm_head.weight = model.model.embed_tokens.weight
     model.model.rotary_emb = type(model.model.rotary_emb)(settings)
     torch.manual_seed(0)
     for weight in model.parameters():

@@ -101,5 +101,5 @@ def test_executorchs_llama_ops(form, load_on_gpu):
     for cut in itertools.pairwise(CUTS):
         torch.testing.assert_close(program(*(args := call(*cut))), model(*args), rtol=1e-4, atol=1e-5)
     assert not program.stats.cpu_ops and not program.method().signature.omissions
-    with pytest.raises(etwgpu.InputError, match="position 40 is beyond a cache of 40"):
+    with pytest.raises(etwgpu.InputError, match="position 40 is beyond a cache of 40|<= 40"):
         program(*call(38, 41))

@@ -14,7 +14,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("export")]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STORY = (
     "The ferry left the harbour at seven, as it had on every weekday for thirty years. Fog lay on the water, "
-    "and the few passengers stayed inside with their coffee. Halfway across, the engine coughed twice and stopped. "
+    "and the few passengers stayed inside with their coffee. "
+    "Halfway across, the engine coughed twice and stopped. "
 )
 
 
