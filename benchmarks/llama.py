@@ -39,9 +39,16 @@ def build(settings: Any) -> Any:
     model.to_empty(device="cpu")
     model.lm_head.weight = model.model.embed_tokens.weight
     model.model.rotary_emb = type(model.model.rotary_emb)(settings)
-    torch.manual_seed(0)
-    for weight in model.parameters():
-        weight.uniform_(-0.02, 0.02) if weight.dim() == 2 else weight.fill_(1)
+    # Drawing a billion numbers is slow. Each matrix repeats one pool, from a place of its own.
+    pool = np.random.default_rng(0).uniform(-0.02, 0.02, (32771, 32)).astype(np.float32)
+    for number, weight in enumerate(model.parameters()):
+        values = (
+            torch.from_numpy(np.roll(pool, 211 * number, 0)).flatten()
+            if weight.dim() == 2
+            else weight.new_ones(weight.shape)
+        )
+        for piece in weight.view(-1).split(len(values)):
+            piece.copy_(values[: len(piece)])
     return model.eval()
 
 

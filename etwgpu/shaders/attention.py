@@ -14,6 +14,7 @@ from etwgpu.shaders.job import Job, Kernel, generates
 from etwgpu.shaders.maps import lanes_of
 from etwgpu.shaders.module import Module
 from etwgpu.shaders.teams import Teams, power_of_two
+from etwgpu.shaders.tiles import CORES
 
 FEW_QUERIES = 2
 
@@ -42,7 +43,14 @@ class Block:
         )
 
 
-_BLOCKS = [Block(4, 16, 8), Block(4, 8, 16), Block(2, 8, 16), Block(1, 8, 16)]
+# Each with its measured time for a query on an H200, relative to the others.
+_BLOCKS = {
+    Block(6, 16, 8): 1.0,
+    Block(4, 16, 8): 1.0,
+    Block(4, 8, 16): 1.12,
+    Block(2, 8, 16): 1.3,
+    Block(1, 8, 16): 2.1,
+}
 _SMALL = [Block(2, 8, 8), Block(2, 8, 4), Block(1, 8, 4), Block(1, 4, 2)]
 
 
@@ -51,10 +59,14 @@ def _blocks(job: Job, batches: int, queries: int, depth: int, width: int) -> lis
         exchange = 0 if job.target.subgroup >= block.wide else 2 * block.queries * block.wide * 4
         return 16 * sum(block.vectors(depth, width)) + exchange <= job.target.max_workgroup_bytes
 
-    large = [] if job.target.software else _BLOCKS
+    large = {} if job.target.software else _BLOCKS
     found = [block for block in large if fits(block)] or [block for block in _SMALL if fits(block)]
-    # The largest block that still gives every core some workgroups.
-    return sorted(found, key=lambda block: -min(batches * math.ceil(queries / block.queries), 256))
+
+    def cost(block: Block) -> float:
+        rounds = math.ceil(batches * math.ceil(queries / block.queries) / CORES)
+        return rounds * block.queries * _BLOCKS.get(block, 4 / block.queries**0.5)
+
+    return sorted(found, key=cost)
 
 
 @generates(Attention, epilogue=True)

@@ -25,7 +25,7 @@ def bits(weight: Expr) -> int:
     return min((8 * part.dtype.itemsize for part in parts if part.op == "load"), default=32)
 
 
-def prepared(code: Code, weights: Sequence[Expr], opaque: bool) -> list[Weight]:
+def prepared(code: Code, weights: Sequence[Expr]) -> list[Weight]:
     """Starts the loads of `weights`, and gives the rest of their arithmetic in its cheapest form."""
     result: list[Weight] = []
     for weight in weights:
@@ -34,7 +34,7 @@ def prepared(code: Code, weights: Sequence[Expr], opaque: bool) -> list[Weight]:
         if product.op == "mul" and product.dtype is F32:
             value, scale = product.args
             code.value(scale)
-        result.append((_converted(code, value, opaque), scale))
+        result.append((_converted(code, value), scale))
     return result
 
 
@@ -60,26 +60,24 @@ def _unrounded(value: Expr) -> Expr:
     return value
 
 
-def _converted(code: Code, value: Expr, opaque: bool) -> Expr:
+def _converted(code: Code, value: Expr) -> Expr:
     if value.op == "sub" and value.dtype is F32:
-        return _converted(code, value.args[0], opaque) - value.args[1]
+        return _converted(code, value.args[0]) - value.args[1]
     source = value.args[0] if value.op == "cast" and kind(value.dtype) == 2 else value
     if source is not value and source.op == "nibble" and source.args[1].op == "const":
-        return _field(
-            code, code.let(f"u32({code.value(source.args[0])})"), source.args[1].detail, 4, 8, opaque
-        )
+        return _field(code, code.let(f"u32({code.value(source.args[0])})"), source.args[1].detail, 4, 8)
     is_byte = source is not value and source.op == "load" and source.dtype in (DType.int8, DType.uint8)
     if is_byte and (found := code.words(source.detail, source.sizes[0])):
         signed = source.dtype is DType.int8
         word = f"({found[0]} ^ {0x80808080 * signed:#x}u)"
-        return _field(code, word, 8 * found[1], 8, 128 * signed, opaque)
+        return _field(code, word, 8 * found[1], 8, 128 * signed)
     return value
 
 
-def _field(code: Code, word: str, shift: int, width: int, bias: int, opaque: bool) -> Expr:
+def _field(code: Code, word: str, shift: int, width: int, bias: int) -> Expr:
     """Some bits of `word`, less `bias`. They become the low digits of a float, whole by its exponent."""
     word, shift = (f"({word} >> 16u)", shift - 16) if shift >= 16 else (word, shift)
     # Hidden from the compiler, the exponent stays in a register, and masking and merging are one instruction.
-    exponent = code.let(f"{(150 - shift) << 23:#x}u" + " * unit" * opaque)
+    exponent = code.let(f"{(150 - shift) << 23:#x}u * unit")
     digits = f"bitcast<f32>(({word} & {((1 << width) - 1) << shift:#x}u) | {exponent})"
     return variable(f"({digits} - {2 ** (23 - shift) + bias}f)", F32)

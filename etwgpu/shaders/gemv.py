@@ -31,14 +31,9 @@ class Cut:
     width: int
     run: int
     staged: bool = False
-    opaque: bool = True
 
     def __str__(self) -> str:
-        return (
-            f"{self.teams.threads}/{self.teams.size}/{self.width}x{self.run}"
-            + "s" * self.staged
-            + "c" * (not self.opaque)
-        )
+        return f"{self.teams.threads}/{self.teams.size}/{self.width}x{self.run}" + "s" * self.staged
 
     @property
     def vectors(self) -> int:
@@ -62,14 +57,14 @@ def _cut(root: Matmul, job: Job) -> Cut:
     widths = [n for n in ((4, 8, 2) if len(job.roots) == 1 else (2, 4, 1)) if sym.divides(n, columns)] or [1]
     chunks, lines = sym.typical(depth) // run, sym.typical(sym.product(batch) * columns)
     wanted = max(min(chunks / max(8 // run, 1), _RESIDENT * widths[0] / max(lines, 1)), 32 * deep)
-    size = power_of_two(max(min(wanted, chunks, 256 if deep else 64), chunks / 16384), 256)
+    size = power_of_two(max(min(wanted, chunks, 128 if deep else 64), chunks / 16384), 256)
     if not deep:
         return Cut(Teams(256, size, 256 // size), widths[0], run)
     sizes = [n for n in (size, size // 2, size * 2, size // 4) if n == size or 8 <= n <= min(chunks, 256)]
     cuts = [
-        Cut(Teams(threads, n), width, run, staged, opaque)
-        for opaque, n, staged, width, threads in itertools.product(
-            (True, False)[: 1 + (bits < 16)], sizes, (True, False)[run <= 8 :], widths, (256, 128)
+        Cut(Teams(threads, n), width, run, staged)
+        for n, staged, width, threads in itertools.product(
+            sizes, (True, False)[run <= 8 :], widths, (256, 128)
         )
         if n <= threads
     ]
@@ -77,7 +72,7 @@ def _cut(root: Matmul, job: Job) -> Cut:
     fitting = [
         cut for cut in cuts if 16 * cut.vectors + 4 * cut.teams.threads * cut.width * len(job.roots) <= room
     ]
-    return job.choose(f"gemv {bits} bits {len(job.roots)}x{lines}x{sym.typical(depth)}", fitting)
+    return job.choose(f"gemv {bits} bits {len(job.roots)}x{lines}x{sym.typical(depth)}", fitting[:18])
 
 
 def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
@@ -109,7 +104,7 @@ def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
         ks = [chunk * run + n for n in range(run)]
         # The weights are on their way from memory while the row is staged.
         b = [
-            dots.prepared(code, [job.read(other.b, (*at, k, column)) for k in ks], cut.opaque)
+            dots.prepared(code, [job.read(other.b, (*at, k, column)) for k in ks])
             for other in roots
             for column in own
         ]

@@ -27,7 +27,7 @@ class Tile:
     unroll: bool = True
     lanes: int = 8
     # How many terms a float16 sum takes before it moves to float32.
-    terms: int = 32
+    terms: int = 128
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}/{self.tm}x{self.tn}/{self.slices}/{self.parts}"
@@ -51,31 +51,32 @@ class Tile:
         return max(self.stage * self.buffers, self.m * self.n // 4 * self.slices * (self.slices > 1))
 
 
-_SHAPES = [
-    Tile(128, 128, 16, 8, 8),
-    Tile(128, 128, 8, 8, 8),
-    Tile(128, 64, 16, 8, 8),
-    Tile(64, 64, 16, 8, 4),
-    Tile(64, 64, 16),
-    Tile(128, 32, 16, 8, 4),
-    Tile(32, 64, 32, slices=2),
-    Tile(32, 32, 32, slices=4),
-    Tile(16, 32, 64, slices=8),
-    Tile(16, 16, 64, slices=8),
-]
+# Each with its measured time on an H200, over that of its multiply-adds alone: in float32, and in float16.
+_SHAPES = {
+    Tile(128, 128, 32, 8, 8): (1.3, 2.15),
+    Tile(128, 128, 16, 8, 8, buffers=2): (1.32, 2.8),
+    Tile(128, 128, 8, 8, 8): (1.55, 2.4),
+    Tile(128, 64, 16, 8, 4, buffers=2): (1.54, 2.1),
+    Tile(64, 64, 16, 8, 4): (1.72, 2.2),
+    Tile(64, 64, 32): (1.75, 2.04),
+    Tile(128, 32, 16, 8, 4): (1.75, 2.15),
+    Tile(32, 64, 32, slices=2): (2.05, 2.7),
+    Tile(32, 32, 32, slices=4): (2.3, 2.8),
+    Tile(16, 32, 64, slices=8): (2.7, 3.5),
+    Tile(16, 16, 64, slices=8): (3.3, 3.9),
+}
 # A driver on the CPU spends its time compiling, which a small tile keeps short.
 _SOFTWARE = Tile(32, 32, 16, unroll=False)
-_CORES = 132
+CORES = 132
 
 
-def _cycles(tile: Tile, batch: int, m: int, n: int, k: int) -> float:
+def _cycles(tile: Tile, slowness: float, batch: int, m: int, n: int, k: int) -> float:
     """A model of the time on a large GPU."""
     groups = batch * -(-m // tile.m) * -(-n // tile.n) * tile.parts
     steps = -(-k // (tile.k * tile.parts))
-    rounds = -(-groups // _CORES)
-    work = tile.m * tile.n * tile.k / 128 * (1 + 3 / tile.tm + 3 / tile.tn) + (tile.m + tile.n) * tile.k / 16
+    work = tile.m * tile.n * tile.k / 128 * slowness
     second = 5000 + batch * m * n * tile.parts / 200 if tile.parts > 1 else 0
-    return (steps + 2) * max(rounds * work, work + 500) + second
+    return (steps + 16 / tile.k) * (-(-groups // CORES) * work + 400) + second
 
 
 @lru_cache(maxsize=1024)
@@ -86,5 +87,7 @@ def candidates(target: Target, split: bool, batch: int, m: int, n: int, k: int, 
         return [replace(_SOFTWARE, parts=-(-k // 2**17) or 1)]
     fitting = [tile for tile in _SHAPES if tile.vectors * 16 <= target.max_workgroup_bytes]
     counts = [parts for parts in (1, 2, 3, 4, 6, 8, 12, 16) if parts == 1 or (split and k >= 64 * parts)]
-    tiles = [replace(tile, parts=parts) for tile, parts in itertools.product(fitting, counts)]
-    return sorted(tiles, key=lambda tile: _cycles(tile, batch, m, n, k))[:8]
+    tiles = {
+        replace(t, parts=parts): _SHAPES[t][itemsize == 2] for t, parts in itertools.product(fitting, counts)
+    }
+    return sorted(tiles, key=lambda tile: _cycles(tile, tiles[tile], batch, m, n, k))[:8]

@@ -9,7 +9,8 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 import etwgpu
-from etwgpu import ops
+from etwgpu import exporter, ops
+from etwgpu.backend.values import op_name
 from etwgpu.testing.comparison import leaves
 from tests.conformance import common
 from tests.conformance.common import PASSED, REFUSED, UNEXPORTABLE, WRONG
@@ -57,7 +58,22 @@ class Sample:
         return [x.to(dtype if x.dtype == torch.float32 else None, copy=True) for x in self.inputs]
 
     def judge(self, results):
-        expected, close = self(self.fresh()), functools.partial(torch.testing.assert_close, equal_nan=True)
+        verdict = self._judge(results, self(self.fresh()))
+        if verdict[0] == WRONG:
+            # A backend sees only the ops that torch has put in the place of this one.
+            with contextlib.suppress(Exception):
+                exported = exporter.trace(lambda inputs: self(inputs), (self.fresh(),)).run_decompositions()
+                claimed = any(
+                    op_name(node.target).split(".")[1:2] == [self.op.aten_name]
+                    for node in exported.graph.nodes
+                    if node.op == "call_function"
+                )
+                if not claimed and self._judge(results, exported.module()(self.fresh()))[0] == PASSED:
+                    return "as torch decomposes it, which is not as in eager", ""
+        return verdict
+
+    def _judge(self, results, expected):
+        close = functools.partial(torch.testing.assert_close, equal_nan=True)
         if (
             self.op.name in TIES
             and "stable': True" not in self.text

@@ -29,7 +29,7 @@ def judge(file, inputs, goldens):
             results = leaves(program(*inputs))
             assert not program.stats.cpu_ops, program.stats.cpu_ops
         for result, (golden, entry) in zip(results, goldens, strict=True):
-            got, inexact = result.numpy().astype(golden.dtype), golden.dtype == np.float32
+            got, inexact = np.asarray(result).astype(golden.dtype), golden.dtype == np.float32
             assert got.shape == golden.shape, (got.shape, golden.shape)
             # As in their driver, an element passes if it is within either tolerance.
             room = np.maximum(entry["atol"], entry["rtol"] * abs(golden)) * inexact
