@@ -1,11 +1,11 @@
 import functools
 import logging
 import os
-import shutil
 
 import pytest
 
 os.environ["ETWGPU_CACHE"] = "off"
+pytest_plugins = ["tests.language_models"]
 
 
 @pytest.fixture(scope="session")
@@ -53,14 +53,16 @@ def bundled(export):
     return bundled
 
 
-@pytest.fixture
-def page():
-    """A tab of the system's Chromium, with WebGPU."""
-    from playwright.sync_api import sync_playwright
+@pytest.fixture(scope="module")
+def chromium():
+    from tests import browser
 
-    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    where = {"executable_path": path} if path else {"channel": "chrome"}
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(args=["--enable-unsafe-webgpu"], **where)
-        yield browser.new_page()
-        browser.close()
+    with browser.chromium() as running:
+        yield running
+
+
+@pytest.fixture
+def page(chromium):
+    """A tab with WebGPU, and with storage of its own."""
+    with chromium.new_context(viewport={"width": 820, "height": 680}) as context:
+        yield context.new_page()

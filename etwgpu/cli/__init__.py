@@ -20,6 +20,7 @@ COMMANDS = {
     "profile": "time each dispatch on the GPU, and name the ops behind it",
     "compare": "check a file against PyTorch, saved goldens or its bundled cases",
     "generate": "chat with a language model, or have it answer one prompt",
+    "web": "write a static site that runs a file in a browser",
 }
 FAILED, MISTAKE, NO_DEVICE, INTERRUPTED = 1, 2, 3, 130
 _EXIT_CODES = "exit codes: 0 done, 1 a check failed, 2 a bad argument or file, 3 no usable GPU"

@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -19,3 +21,13 @@ def check(export):
 
     torch.manual_seed(0)
     return check
+
+
+@pytest.fixture(autouse=True)
+def runtime(request, monkeypatch):
+    """With ETWGPU_PLAYER set to the name of a plan, each program runs in a browser instead."""
+    if plan := os.environ.get("ETWGPU_PLAYER"):
+        from tests.browser import InBrowser
+
+        page = request.getfixturevalue("page")
+        monkeypatch.setattr(etwgpu, "load", lambda file, **_: InBrowser(page, file, plan))

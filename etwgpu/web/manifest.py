@@ -1,0 +1,137 @@
+"""Describes a program to the player: each method's steps, with a Plan for each graph."""
+
+import contextlib
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from etwgpu.errors import Unsupported
+from etwgpu.planner.plan import Options, Plan
+from etwgpu.runtime import scalars
+from etwgpu.runtime.plan_cache import Data, cached_plan
+from etwgpu.runtime.plan_data import Json, to_json
+from etwgpu.runtime.steps import HOST_ONLY, Host, Jump, Region, Schedule
+from etwgpu.serialization import model, pte, sym
+from etwgpu.serialization.graph import Graph, Input, TensorType
+from etwgpu.serialization.table import SizeTable
+from etwgpu.shaders.target import Target
+
+VERSION = 1
+_DEFAULTS = Target(browser=True)
+# In the order of preference. All have one binding size, and so they cut the weights alike.
+TARGETS = {
+    "software": replace(_DEFAULTS, software=True),
+    "fast": replace(_DEFAULTS, f16=True, packed_dot=True, subgroup=4, max_workgroup_bytes=32 << 10),
+    "portable": _DEFAULTS,
+}
+
+
+def refuse_host_work(schedules: Mapping[str, Schedule]) -> None:
+    steps = [step for schedule in schedules.values() for step in schedule.steps if isinstance(step, Host)]
+    names = {step.node.op for step in steps if step.node.op not in (scalars.MOVE, scalars.ITEM)}
+    names.update(op for schedule in schedules.values() for op in schedule.missing)
+    if names:
+        raise Unsupported(
+            f"A browser runs only GPU work, but these ops need the CPU: {', '.join(sorted(names))}."
+        )
+    tensors = [
+        slot for schedule in schedules.values() for slot in schedule.slots if isinstance(slot, pte.Tensor)
+    ]
+    if any(tensor.type.dtype in HOST_ONLY for tensor in tensors):
+        raise Unsupported("A browser has no float64. Export a model that takes and gives float32.")
+
+
+def describe(method: model.Method, schedule: Schedule, graphs: list[Graph]) -> Json:
+    """A step that runs a graph has its position in `graphs`, which gains them."""
+
+    def step(one: Region | Host | Jump) -> Json:
+        ends = {"inputs": one.inputs, "outputs": one.outputs}
+        if isinstance(one, Region):
+            graphs.append(one.graph)
+            return {"graph": len(graphs) - 1, **ends}
+        return (
+            {"target": one.target, **ends}
+            if isinstance(one, Jump)
+            else {"item": one.node.op == scalars.ITEM, **ends}
+        )
+
+    signature, inputs = method.signature, method.code.inputs
+    written = {*inputs, *(slot for one in schedule.steps for slot in one.outputs)}
+    read = {*schedule.results, *(slot for one in schedule.steps for slot in one.inputs)}
+    given = [
+        (slot, p) for slot, p in zip(inputs, signature.inputs) if isinstance(p.type, TensorType | sym.Sym)
+    ]
+    fixed = {slot: p.type for slot, p in zip(inputs, signature.inputs) if (slot, p) not in given}
+    return {
+        "inputs": interface([Input(slot, p.name, p.type) for slot, p in given]),  # type: ignore[arg-type]
+        "outputs": [
+            {
+                "name": name or "output",
+                "slot": slot,
+                "dtype": getattr(getattr(schedule.slots[slot], "type", None), "dtype", None),
+            }
+            for name, slot in zip(signature.results.paths(), schedule.results)
+        ],
+        "changed": schedule.changed,
+        "stored": [[slot, _stored(schedule.slots[slot])] for slot in read - written]
+        + [[slot, {"value": value}] for slot, value in fixed.items()],
+        "steps": list(map(step, schedule.steps)),
+    }
+
+
+def _stored(value: Any) -> Json:
+    if not isinstance(value, pte.Tensor):
+        return {"value": value}
+    return {"key": value.key, "dtype": value.type.dtype, "shape": value.type.shape}
+
+
+def interface(inputs: list[Input]) -> Json:
+    """What inputs must be. A size is a row of `rows`, and one that gives a symbol its value has `binds`."""
+    table = SizeTable()
+
+    def size(n: sym.Size) -> Json:
+        offset, scale = dict(sym.terms(n)).get((), 0), next(iter(sym.terms(n)))[1]
+        atom = None if isinstance(n, int) else sym.as_atom(sym.floordiv(n - offset, scale))
+        binds = [atom.name, scale, offset] if atom and atom.op == "symbol" else None
+        return {
+            "row": table.add(n),
+            "min": sym.low(n),
+            "max": sym.high(n) if sym.high(n) < 2**53 else None,
+            "binds": binds,
+        }
+
+    def one(spec: Input) -> Json:
+        kind = spec.type
+        dtype, shape = (kind.dtype, kind.shape) if isinstance(kind, TensorType) else (None, (kind,))
+        return {"name": spec.name, "slot": spec.id, "dtype": dtype, "sizes": list(map(size, shape))}
+
+    return {"list": list(map(one, inputs)), "rows": table.rows}
+
+
+def plans(graphs: list[Graph], data: Data, target: Target) -> tuple[list[Json], Json]:
+    """The plan of each graph, and what a device needs for them."""
+    made = [_plan(graph, data, target) for graph in graphs]
+    text = "".join(shader.source for plan in made for shader in plan.shaders)
+    features = {"enable f16;": "shader-f16", "enable subgroups;": "subgroups"}
+    needs = {
+        "features": [feature for mark, feature in features.items() if mark in text],
+        "language": ["packed_4x8_integer_dot_product"] * ("dot4I8Packed" in text),
+        "limits": {"maxComputeWorkgroupStorageSize": target.max_workgroup_bytes},
+        "fallback": target.software,
+    }
+    described = []
+    for graph, plan in zip(graphs, made):
+        plan.shaders = [replace(s, source=re.sub(r"(?m)^ +|^ *//.*\n", "", s.source)) for s in plan.shaders]
+        described.append(to_json(plan) | {"interface": interface(graph.inputs)})
+    return described, needs
+
+
+def _plan(graph: Graph, data: Data, target: Target) -> Plan:
+    """The player cannot plan again, so this one reaches the largest declared sizes if it can."""
+    plan = cached_plan(graph, data, target, Options())
+    largest = {atom.name: atom.hi for guard in plan.guards for atom in sym.symbols(guard) if atom.hi < 2**31}
+    if not all(sym.evaluate(guard, largest) for guard in plan.guards):
+        with contextlib.suppress(Unsupported):
+            return cached_plan(graph, data, target, Options(reach=tuple(sorted(largest.items()))))
+    return plan

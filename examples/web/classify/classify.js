@@ -1,0 +1,37 @@
+import { $, element, loadModel, reporting } from "./shell.js";
+
+const ready = Promise.all([loadModel(), fetch("labels.json").then((response) => response.json())]);
+reporting(() => ready);
+
+/** The middle of the image as bytes. The model itself reorders and normalizes them. */
+function pixels(image, side, crop) {
+  const context = new OffscreenCanvas(side, side).getContext("2d"), cut = Math.min(image.width, image.height) * crop;
+  Object.assign(context, { imageSmoothingQuality: "high", fillStyle: "white" }).fillRect(0, 0, side, side);
+  context.drawImage(image, (image.width - cut) / 2, (image.height - cut) / 2, cut, cut, 0, 0, side, side);
+  return { data: new Uint8Array(context.getImageData(0, 0, side, side).data.buffer), shape: [side, side, 4] };
+}
+
+async function classify(file) {
+  const image = await createImageBitmap(file).catch(() => {
+    throw new Error(`${file.name} is not an image that this browser can read.`);
+  });
+  URL.revokeObjectURL($("img").src);
+  Object.assign($("img"), { src: URL.createObjectURL(file), hidden: false });
+  $("#drop span").hidden = true;
+  const [model, { labels, side, crop }] = await ready, began = performance.now();
+  const { shares, classes } = await model.run([pixels(image, side, crop)]);
+  $("#time").textContent = `That took ${(performance.now() - began).toFixed(0)} ms.`;
+  $("#answers").replaceChildren(...Array.from(shares.data, (value, n) => {
+    const cells = [labels[classes.data[n]], Object.assign(element("progress"), { value }), `${(100 * value).toFixed(1)}%`];
+    return element("tr", ...cells.map((cell) => element("td", cell)));
+  }));
+}
+
+const take = (files) => files[0] && reporting(() => classify(files[0]));
+$("input").onchange = ({ target }) => take(target.files);
+document.onpaste = ({ clipboardData }) => take(clipboardData.files);
+document.ondragover = document.ondragleave = document.ondrop = (event) => {
+  event.preventDefault();
+  $("#drop").classList.toggle("over", event.type === "dragover");
+  if (event.type === "drop") take(event.dataTransfer.files);
+};

@@ -1,0 +1,113 @@
+"""Headless Chromium, and a program that runs in it."""
+
+import base64
+import contextlib
+import shutil
+import tempfile
+import threading
+import types
+from pathlib import Path
+
+import numpy as np
+import torch
+from playwright.sync_api import Error as PageError
+from playwright.sync_api import sync_playwright
+
+import etwgpu
+from etwgpu.runtime import arguments
+from etwgpu.serialization import model
+from etwgpu.serialization.dtype import DType
+from etwgpu.serialization.graph import TensorType
+from etwgpu.serialization.sym import Sym
+from etwgpu.web import server, site
+
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
+RUN = """async ([inputs, method]) => {
+    const kinds = {float32: Float32Array, complex64: Float32Array, float16: Float16Array, bfloat16: Uint16Array,
+        int64: BigInt64Array, int32: Int32Array, int16: Int16Array, int8: Int8Array, uint8: Uint8Array, bool: Uint8Array};
+    const given = inputs.map((x) => x.dtype ? {...x, data: new kinds[x.dtype](Uint8Array.fromBase64(x.data).buffer)} : x);
+    const results = await model.run(given, method);
+    const sent = (x) => x?.dtype ? {...x, data: new Uint8Array(x.data.buffer).toBase64()} : x;
+    return [given.map(sent), model.methods.get(method).outputs.map(({name}) => sent(results[name]))];
+}"""
+
+
+@contextlib.contextmanager
+def chromium():
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    where = {"executable_path": path} if path else {"channel": "chrome"}
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(args=["--enable-unsafe-webgpu", *QUIET], **where)
+        yield browser
+        browser.close()
+
+
+@contextlib.contextmanager
+def served(folder):
+    with server.server(folder) as serving:
+        threading.Thread(target=serving.serve_forever, args=(0.02,), daemon=True).start()
+        yield f"http://127.0.0.1:{serving.server_port}/"
+        serving.shutdown()
+
+
+class InBrowser:
+    """Enough of `Program` for comparisons. It takes and gives torch tensors."""
+
+    stats = types.SimpleNamespace(cpu_ops=())
+
+    def __init__(self, page, file, plan):
+        self.page, self.methods, self.name = page, model.read(file).methods, "forward"
+        with tempfile.TemporaryDirectory() as folder, served(folder) as url:
+            site.write(file, Path(folder), targets=[plan])
+            page.goto(f"{url}style.css")
+            load = "async (plan) => { window.model = await (await import('./etwgpu.js')).load('.', {plan}); }"
+            page.evaluate(load, plan)
+
+    def method(self, name=None):
+        self.name = name or "forward"
+        return self
+
+    @property
+    def signature(self):
+        return self.methods[self.name].signature
+
+    def __call__(self, *args, **kwargs):
+        return self.run(args, kwargs)
+
+    def run(self, args, kwargs):
+        leaves = zip(self.signature.inputs, arguments.flatten(self.signature, args, kwargs))
+        leaves = [leaf for parameter, leaf in leaves if isinstance(parameter.type, TensorType | Sym)]
+        try:
+            after, results = self.page.evaluate(RUN, [list(map(_sent, leaves)), self.name])
+        except PageError as error:
+            raise (etwgpu.InputError(error.message) if "RangeError" in error.message else error) from None
+        for leaf, value in zip(leaves, map(_received, after)):
+            if isinstance(leaf, torch.Tensor) and _sent(leaf) != _sent(value):
+                leaf.copy_(value)
+        return arguments.nest(self.signature.results, map(_received, results))
+
+    def reset(self):
+        self.page.evaluate("model.reset()")
+
+    def close(self):
+        self.page.evaluate("model.dispose()")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.close()
+
+
+def _sent(x):
+    if not isinstance(x, torch.Tensor):
+        return x
+    data = base64.b64encode(arguments.from_torch(x).tobytes()).decode()
+    return {"dtype": str(x.dtype).removeprefix("torch."), "shape": list(x.shape), "data": data}
+
+
+def _received(x):
+    if not isinstance(x, dict):
+        return x
+    array = np.frombuffer(bytearray(base64.b64decode(x["data"])), DType[x["dtype"]].numpy)
+    return arguments.to_torch(array.reshape(x["shape"]), DType[x["dtype"]])
