@@ -23,9 +23,13 @@ from etwgpu.web import server, site
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]
 RUN = """async ([inputs, method]) => {
-    const kinds = {float32: Float32Array, complex64: Float32Array, float16: Float16Array, bfloat16: Uint16Array,
-        int64: BigInt64Array, int32: Int32Array, int16: Int16Array, int8: Int8Array, uint8: Uint8Array, bool: Uint8Array};
-    const given = inputs.map((x) => x.dtype ? {...x, data: new kinds[x.dtype](Uint8Array.fromBase64(x.data).buffer)} : x);
+    const kinds = {
+        float32: Float32Array, complex64: Float32Array, float16: Float16Array, bfloat16: Uint16Array,
+        int64: BigInt64Array, int32: Int32Array, int16: Int16Array, int8: Int8Array, uint8: Uint8Array,
+        bool: Uint8Array,
+    };
+    const received = (x) => ({...x, data: new kinds[x.dtype](Uint8Array.fromBase64(x.data).buffer)});
+    const given = inputs.map((x) => x.dtype ? received(x) : x);
     const results = await model.run(given, method);
     const sent = (x) => x?.dtype ? {...x, data: new Uint8Array(x.data.buffer).toBase64()} : x;
     return [given.map(sent), model.methods.get(method).outputs.map(({name}) => sent(results[name]))];

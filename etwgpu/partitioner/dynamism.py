@@ -80,6 +80,6 @@ class UpperBounds(ConstraintBasedSymShapeEvalPass):  # type: ignore[misc]
 
 
 def _bound(ranges: dict[Any, Any], symbol: Any) -> None:
-    if not ranges[symbol].upper.is_Integer:
+    if ranges[symbol].upper > 2**31:
         least = max(ranges[symbol].lower, 0)
         ranges[symbol] = ValueRanges(least, least + 16)

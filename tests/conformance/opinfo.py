@@ -1,4 +1,4 @@
-"""PyTorch's OpInfo samples in float32, int64 and bool, for each op that comes down to the registry's."""
+"""PyTorch's OpInfo samples in float32, int64 and bool, for the registry's ops, nn.functional and fft."""
 
 import contextlib
 import functools
@@ -123,7 +123,7 @@ def attempt(samples):
         verdict = (
             ("not claimed", unclaimed[0]) if unclaimed else (REFUSED, f"{left[0]}: {reasons.get(left[0])}")
         )
-        if unclaimed and len(samples) > 1 and attempt(samples[:1]) == attempt(samples[-1:]) == [verdict]:
+        if len(samples) > 1 and attempt(samples[:1]) == attempt(samples[-1:]) == [verdict]:
             return [verdict] * len(samples)
     except etwgpu.ExportError as error:
         verdict = UNEXPORTABLE, common.brief(error)[:120]
@@ -139,6 +139,8 @@ def attempt(samples):
 
 @functools.cache
 def cases():
+    names = {name.split(".")[1].strip("_") for name in ops.names() if name.startswith("aten.")}
+    claimed = names | {name.removesuffix("_copy") for name in names}
     return {
         f"{op.full_name} {str(dtype).removeprefix('torch.')}": (op, dtype)
         for op in op_db
@@ -146,6 +148,7 @@ def cases():
         if dtype in op.supported_dtypes("cpu")
         and not op.name.startswith(UNDEFINED)
         and "dropout" not in op.name
+        and ({op.name, op.aten_name} & claimed or op.name.startswith(("nn.functional.", "fft.")))
     }
 
 

@@ -55,6 +55,7 @@ def test_an_image_gets_eagers_label(page, tmp_path):
 def send(page, text):
     page.fill("input", text)
     page.click("#send", **PATIENCE)
+    expect(page.locator("#error:visible, .user").first).to_be_visible()
     expect(page.locator("#anew")).to_be_enabled(**PATIENCE)
 
 
@@ -63,6 +64,7 @@ def test_a_chat_shows_text_as_text_and_says_when_it_is_full(chatty, page, tmp_pa
     with served(tmp_path) as url:
         page.goto(url)
         send(page, "<b>Hi</b>")
+        expect(page.locator("#error")).to_have_text("")
         assert page.inner_text(".user") == "<b>Hi</b>" and page.locator("#log b").count() == 0
         assert len(page.inner_text(".assistant")) == 64 - len("<u><b>Hi</b><a>")
         assert page.inner_text(".assistant")[:3] == chatty[1]("<u><b>Hi</b><a>", 3)

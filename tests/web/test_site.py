@@ -133,7 +133,9 @@ def test_a_browser_without_webgpu_is_told_so(page, url):
 def test_a_lost_device_shows_on_the_page_and_rejects_calls(page, url):
     page.add_init_script("""{
         const request = GPUAdapter.prototype.requestDevice;
-        GPUAdapter.prototype.requestDevice = async function (...args) { return window.device = await request.apply(this, args); };
+        GPUAdapter.prototype.requestDevice = async function (...args) {
+            return window.device = await request.apply(this, args);
+        };
     }""")
     page.goto(url)
     expect(page.locator("#time")).to_contain_text(" ms")
