@@ -17,11 +17,12 @@ from etwgpu.planner.memory import Memory
 from etwgpu.planner.plan import Buffer, Check, Dispatch, Options, Plan, Port, Readback, Shader
 from etwgpu.planner.precision import halved
 from etwgpu.planner.realize import realize
+from etwgpu.planner.repeats import Repeats
 from etwgpu.serialization import sym
 from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.graph import Graph
 from etwgpu.shaders import siblings
-from etwgpu.shaders.job import GENERATORS, Job, Kernel, Surroundings
+from etwgpu.shaders.job import Job, Kernel, Surroundings
 from etwgpu.shaders.storage import MAX_INDEX, Storage
 from etwgpu.shaders.target import Target
 
@@ -127,12 +128,12 @@ class _Planner:
         """Readers come first, so that each group knows which of its members anybody loads."""
         needed = {storage for storage, buffer in fixed.items() if buffer.kind in ("output", "state")}
         kernels: dict[Group, list[Kernel]] = {}
+        repeats = Repeats()
         for group in reversed(self.groups):
-            root = group.roots[0]
             written = [t for t in group.stored if self.storages[t] in needed and t.numel != 0]
             if written:
                 job = Job(self.around, group.space, group.roots, group.members, written)
-                kernels[group] = GENERATORS[type(root)](root, job)
+                kernels[group] = repeats.kernels(job)
                 needed.update(storage for kernel in kernels[group] for storage in kernel.storages)
         return {group: kernels.get(group, []) for group in self.groups}
 

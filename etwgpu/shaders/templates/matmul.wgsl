@@ -51,6 +51,8 @@
         }
 # endmacro
 
+{% macro term(name, deep, line, k) %}{% set word = name ~ "%d[%d]" % ((line, k) if deep else (line - line % 4 + k, line % 4)) %}{{ "vec2<f16>(unpack2x16float(%s))" % word if terms == "f16" else word }}{% endmacro %}
+
 # macro multiply(quad)
 #   for name, side, deep, extent, base in operands
 #     set blocks, threads, own = (tile.tm // 4, tall, "y") if name == "a" else (tile.tn // 4, wide, "x")
@@ -59,20 +61,29 @@
             let {{ name ~ n }} = bitcast<{{ "vec4u" if terms in ("f16", "i8") else vector }}>(stage[from_{{ name }} + {{ n % 4 * (side // 4 + 1) + n // 4 * threads }}]);
 #     endfor
 #   endfor
+#   for k in range(4)
+#     for j in range(tile.tn if terms in ("f16", "i8") else 0)
+            let column{{ j }}_{{ k }} = {{ term("b", deep_b, j, k) }};
+#     else
+#       for j in range(0, tile.tn, 4)
+            let columns{{ j }}_{{ k }} = {{ vector }}({% for n in range(4) %}{{ term("b", deep_b, j + n, k) }}, {% endfor %});
+#       endfor
+#     endfor
+#   endfor
 #   for i in range(tile.tm)
 #     for k in range(4)
-#       set a = "a%d[%d]" % ((i, k) if deep_a else (i - i % 4 + k, i % 4))
-#       for j in range(tile.tn)
-#         set b = "b%d[%d]" % ((j, k) if deep_b else (j - j % 4 + k, j % 4))
-#         set total = "total%d_%d.%s" % (i, j // 4, "xyzw"[j % 4])
+#       set a = "row%d_%d" % (i, k)
+            let {{ a }} = {{ term("a", deep_a, i, k) }};
+#       for j in range(0, tile.tn, 1 if terms == "f16" else 4)
+#         set total = "total%d_%d" % (i, j // 4)
 #         if terms == "f32"
-            {{ total }} = fma({{ a }}, {{ b }}, {{ total }});
+            {{ total }} = fma(vec4f({{ a }}), columns{{ j }}_{{ k }}, {{ total }});
 #         elif terms == "f16"
-            pair{{ i }}_{{ j }} = fma(vec2<f16>(unpack2x16float({{ a }})), vec2<f16>(unpack2x16float({{ b }})), pair{{ i }}_{{ j }});
+            pair{{ i }}_{{ j }} = fma({{ a }}, column{{ j }}_{{ k }}, pair{{ i }}_{{ j }});
 #         elif terms == "i8"
-            {{ total }} += dot4I8Packed({{ a }}, {{ b }});
+            {{ total }} += vec4i({% for n in range(4) %}dot4I8Packed({{ a }}, column{{ j + n }}_{{ k }}), {% endfor %});
 #         else
-            {{ total }} += {{ a }} * {{ b }};
+            {{ total }} += {{ a }} * columns{{ j }}_{{ k }};
 #         endif
 #       endfor
 #     endfor

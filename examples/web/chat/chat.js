@@ -58,7 +58,9 @@ reporting(async () => {
     $("#log").replaceChildren();
     $("#error").hidden = true;
   };
-  $("#send").onclick = () => (stopped = answering);
+  $("#send").onclick = () => {
+    stopped = answering;
+  };
   $("form").onsubmit = async (event) => {
     event.preventDefault();
     const content = $("input").value.trim();

@@ -1,0 +1,76 @@
+"""Generates the kernels of equal layers once. Writing shaders is most of the time that planning takes."""
+
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+from etwgpu.ops import expr
+from etwgpu.ops.tensor import Input, Map, Tensor
+from etwgpu.shaders.job import GENERATORS, Job, Kernel
+from etwgpu.shaders.storage import Storage
+
+
+class Repeats:
+    def __init__(self) -> None:
+        self._made: dict[Hashable, tuple[list[Storage], list[Kernel]]] = {}
+        self._stand_ins: dict[Hashable, Tensor] = {}
+
+    def kernels(self, job: Job) -> list[Kernel]:
+        key, storages = self._form(job)
+        if key not in self._made:
+            self._made[key] = storages, GENERATORS[type(job.roots[0])](job.roots[0], job)
+            return self._made[key][1]
+        theirs, kernels = self._made[key]
+        moved = {job.around.status: job.around.status, **dict(zip(theirs, storages, strict=True))}
+        # What the kernels made for themselves, such as partial sums, is made anew.
+        return [
+            replace(k, storages=tuple(moved.setdefault(s, replace(s)) for s in k.storages)) for k in kernels
+        ]
+
+    def _form(self, job: Job) -> tuple[Hashable, list[Storage]]:
+        """All that a generator can see of the job, with numbers in place of tensors; and its storages."""
+        numbers: dict[Tensor, int] = {}
+        storages: dict[Storage, int] = {}
+        forms: list[Hashable] = []
+
+        def number(tensor: Tensor) -> int:
+            if tensor not in numbers:
+                numbers[tensor] = len(numbers)
+                place = job.around.storages.get(tensor)
+                where = place and (storages.setdefault(place, len(storages)), *vars(place).values())
+                how = making(tensor) if place is None or tensor in job.members else None
+                about = (
+                    tensor.shape,
+                    tensor.dtype,
+                    tuple(job.around.strides.get(tensor, ())),
+                    job.members.get(tensor),
+                )
+                forms.append((numbers[tensor], where, how, about))
+            return numbers[tensor]
+
+        def stand_in(tensor: Tensor) -> Tensor:
+            return self._stand_ins.setdefault(
+                (number(tensor), tensor.shape, tensor.dtype), Input(tensor.shape, tensor.dtype)
+            )
+
+        def making(tensor: Tensor) -> Hashable:
+            if isinstance(tensor, Map):
+                return expr.rewrite(
+                    tensor.body, {}, lambda read, at: expr.make("read", read.dtype, (), at, stand_in(read))
+                )
+            return type(tensor), tuple(
+                (name, plain(value)) for name, value in vars(tensor).items() if name != "numel"
+            )
+
+        def plain(value: Any) -> Hashable:
+            if isinstance(value, tuple | list):
+                return tuple(map(plain, value))
+            return (
+                ("tensor", number(value))
+                if isinstance(value, Tensor)
+                else repr(value)
+                if isinstance(value, float)
+                else value
+            )
+
+        return (job.space, plain(job.roots), plain(job.stored), tuple(forms)), list(storages)
