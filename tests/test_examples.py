@@ -50,6 +50,7 @@ def test_ray_data_predicts_every_row_in_order(tmp_path):
         ("benchmarks --models minilm --runners etwgpu", "MiniLM"),
         ("benchmarks.quantized", "Int4 GEMV"),
         ("benchmarks.llm", "etwgpu"),
+        ("benchmarks.web --models minilm --calls 1", "MiniLM"),
         ("benchmarks.device", "One-op program"),
         ("benchmarks.dynamic --models minilm", "MiniLM"),
         ("benchmarks.memory --models minilm", "MiniLM"),

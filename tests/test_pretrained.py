@@ -1,5 +1,7 @@
 """Pretrained models from the Hugging Face hub, against eager."""
 
+import re
+
 import pytest
 import timm
 import torch
@@ -7,6 +9,7 @@ import transformers
 from torch.export import Dim
 
 import etwgpu
+from etwgpu import exporter
 from etwgpu.serialization import model as files
 from etwgpu.testing.tolerance import relative_error
 
@@ -75,3 +78,44 @@ def test_a_model_of_another_family(name, kind, inputs, export):
     kwargs = inputs()
     kwargs |= {"use_cache": False} if "decoder_input_ids" in kwargs else {}
     etwgpu.testing.assert_matches_eager(model, (), kwargs, max_error=1e-3)
+
+
+def picture(side=224):
+    """Smooth like a photograph, where noise would give activations that no trained layer expects."""
+    return sum(
+        torch.nn.functional.interpolate(torch.randn(1, 3, n, n), side, mode="bicubic") / 2 for n in (3, 9, 30)
+    )
+
+
+@torch.no_grad()
+def test_resnet18_in_int8_stays_int8_between_its_convolutions(export, etwgpu_load):
+    torch.manual_seed(0)
+    model, data = (
+        timm.create_model("resnet18.a1_in1k", pretrained=True).eval(),
+        [picture(96) for _ in range(4)],
+    )
+    quantized = exporter.trace(model, data[0], quantize="int8", calibration=data)
+    program = etwgpu_load(file := export(quantized).buffer, split=False, batch=False)
+    assert len(file) < 0.3 * len(export(model, data[0]).buffer)
+    assert relative_error(program(data[0]), quantized.module()(data[0])) < 2e-2 and not program.stats.cpu_ops
+    executable = program.method().sole_executable
+    convolutions = [n for n, step in enumerate(executable.plan.steps) if step.label.startswith("matmul")]
+    assert len(convolutions) == 20 and convolutions[0] == 1
+    for step in executable.plan.steps[: convolutions[-1]]:
+        source = executable.plan.shaders[step.shader].source
+        stores = re.findall(r"_store\d\(\w+, \w+\((.*)\)\);", source)
+        assert stores and not any("bitcast<u32>" in words for words in stores), step.label
+
+
+@pytest.mark.parametrize(
+    "name", ["resnet50.a1_in1k", "google/vit-base-patch16-224", "sentence-transformers/all-MiniLM-L6-v2"]
+)
+def test_half_precision_stays_within_a_hundredth(name, export):
+    torch.manual_seed(0)
+    model = (
+        transformers.AutoModel.from_pretrained(name)
+        if "/" in name
+        else timm.create_model(name, pretrained=True)
+    )
+    x = torch.randint(1000, 20000, (1, 128)) if "MiniLM" in name else picture()
+    etwgpu.testing.assert_matches_eager(model.eval(), x, precision="f16", max_error=1e-2)

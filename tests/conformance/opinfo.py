@@ -103,6 +103,13 @@ class Sample:
         return False
 
 
+def runs_once_exported(model, inputs):
+    with contextlib.suppress(Exception):
+        exporter.trace(model, (inputs(),)).module()(inputs())
+        return True
+    return False
+
+
 def attempt(samples):
     """A verdict for each sample. Whatever goes wrong with several is traced to single ones."""
 
@@ -129,6 +136,8 @@ def attempt(samples):
         verdict = UNEXPORTABLE, common.brief(error)[:120]
     except Exception as error:
         verdict = WRONG, f"{samples[0].text} {common.brief(error)}"
+        if len(samples) == 1 and not runs_once_exported(model, inputs):
+            verdict = UNEXPORTABLE, "torch.export's own program fails"
     if len(samples) == 1:
         return [verdict]
     step = 1 if len(samples) <= 4 else -(-len(samples) // 4)

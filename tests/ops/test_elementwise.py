@@ -45,9 +45,16 @@ def test_binary_functions_on_every_pair_of_special_values(check):
     check(model, values[:, None], values, rtol=3e-6, atol=1e-30)
 
 
+def test_a_square_root_is_correctly_rounded(load_on_gpu):
+    # On some processors, eager's float32 root is one step off.
+    program = load_on_gpu(torch.sqrt, x := torch.arange(-90.0, 3000) * 0.7)
+    torch.testing.assert_close(program(x), x.double().sqrt().float(), rtol=0, atol=0, equal_nan=True)
+    assert not program.stats.cpu_ops
+
+
 def test_rounded_float_division_is_exact(check):
     def model(a, b):
-        return a / b, a // b, a.div(b, rounding_mode="trunc"), a % b, (a * b).sqrt()
+        return a / b, a // b, a.div(b, rounding_mode="trunc"), a % b
 
     check(
         model, torch.arange(-90.0, 90)[:, None] * 0.7, torch.tensor([-7, -0.7, 0.1, 0.7, 3, 21]), exact=True

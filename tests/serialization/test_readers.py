@@ -22,6 +22,7 @@ from etwgpu.serialization import blob, checks, model, pte, sym, vulkan
 from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.flatbuffer import Schema
 from etwgpu.serialization.graph import Constant, Graph, Input, Node, Ref, TensorType
+from etwgpu.testing import goldens
 
 
 class Net(nn.Module):
@@ -46,7 +47,7 @@ class Branching(Net):
 
 
 @pytest.fixture(scope="module")
-def samples(export, tmp_path_factory):
+def samples(export, bundled, tmp_path_factory):
     """For each format, a good file and the function that reads it as far as is possible without a GPU."""
 
     def exported(module):
@@ -70,7 +71,11 @@ def samples(export, tmp_path_factory):
     stock = exir.to_edge_transform_and_lower(fixed, partitioner=[VulkanPartitioner()])
     ours, data, _ = delegate(export(exported(Net())).buffer)
     theirs, stock_data, count = delegate(stock.to_executorch().buffer)
+    x = torch.ones(2, 2, 4, 4)
+    etwgpu.testing.save_goldens(folder / "golden", lambda x, n: (torch.fft.fft(x), x > n, n), [(x, 3)])
     return {
+        "golden": ((folder / "golden").read_bytes(), goldens.read),
+        "bpte": (bundled(nn.ReLU(), x, x), lambda file: whole(goldens.read(file)[0] or b"")),
         "pte": (export(exported(Branching())).buffer, whole),
         "plain pte": (exir.to_edge(exported(Branching())).to_executorch().buffer, whole),
         "ptd": ((folder / "weights.ptd").read_bytes(), lambda file: whole(folder / "m.pte", file)),
@@ -101,7 +106,7 @@ def damaged(file, rng):
 
 @pytest.mark.filterwarnings("ignore:Mutation on a buffer")
 @pytest.mark.parametrize("count", [150, pytest.param(20_000, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", ["pte", "plain pte", "ptd", "blob", "vulkan"])
+@pytest.mark.parametrize("kind", ["pte", "plain pte", "ptd", "blob", "vulkan", "golden", "bpte"])
 def test_fuzzing(samples, kind, count):
     (file, read), refused, slowest = samples[kind], 0, 0
     read(file)

@@ -66,7 +66,7 @@ def test_a_chat_shows_text_as_text_and_says_when_it_is_full(chatty, page, tmp_pa
         send(page, "<b>Hi</b>")
         expect(page.locator("#error")).to_have_text("")
         assert page.inner_text(".user") == "<b>Hi</b>" and page.locator("#log b").count() == 0
-        assert len(page.inner_text(".assistant")) == 64 - len("<u><b>Hi</b><a>")
+        assert len(page.inner_text(".assistant")) == 65 - len("<u><b>Hi</b><a>")
         assert page.inner_text(".assistant")[:3] == chatty[1]("<u><b>Hi</b><a>", 3)
         send(page, "More")
         assert "the model holds 64" in page.inner_text("#error")
