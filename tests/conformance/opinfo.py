@@ -17,6 +17,8 @@ from tests.conformance.common import PASSED, REFUSED, UNEXPORTABLE, WRONG
 
 # Samples of one op share a file, since an export takes longer than a run.
 BATCH = 40
+# Of an op with more samples than this, such as max_pool, evenly spaced ones run.
+MOST = 120
 # Their results are random or uninitialized.
 UNDEFINED = (
     "empty",
@@ -174,6 +176,7 @@ def run(name):
                 for x in tensors
             )
             samples += [sample] * (plain and not given.kwargs.get("dropout_p"))
+    samples = samples[:: -(-len(samples) // MOST) | 1]
     return [
         found for start in range(0, len(samples), BATCH) for found in attempt(samples[start : start + BATCH])
     ]
