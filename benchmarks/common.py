@@ -47,7 +47,7 @@ def median_ms(call: Callable[[], object], calls: int = 30) -> float:
     """The median time of `call`, after a warm-up long enough for an idle GPU to raise its clocks."""
     call()
     warm = 0.0
-    while warm < 150:
+    while warm < 400:
         warm += elapsed_ms(call)
     return statistics.median(elapsed_ms(call) for _ in range(calls))
 

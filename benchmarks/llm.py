@@ -39,7 +39,9 @@ def ours(path: Path, ids: np.ndarray, calls: int) -> Figures:
         cache = sum(buffer.nbytes for buffer in plan.buffers if buffer.kind == "state")
         decoder, rates = Decoder(program), []
         for sampling in (Sampling(), Sampling(0.8, 50, 0.9, 0)):
-            for _ in range(2):
+            for _ in range(
+                1 + calls // 3
+            ):  # Only the last counts. The GPU needs the others to raise its clocks.
                 moments = [time.perf_counter() for _ in decoder.generate(ids[0], sampling, 2 * calls + 1)]
             rates.append(1 / np.median([b - a for a, b in itertools.pairwise(moments)]))
         limit = profiler.ceilings(program.device).bytes_per_second / weights
@@ -140,6 +142,7 @@ def main() -> None:
         except Exception as error:
             common.note(f"{path.name} failed: {error}")
             figures = {}
+        common.note(f"{path.name}: " + ", ".join(f"{k} {v:.4g}" for k, v in figures.items()))
         right &= not context or figures.get("error", np.inf) <= TOLERANCE[precision]
         title = f"etwgpu {precision}, cache {context}" if context else f"ORT WebGPU {precision}"
         rows.append(

@@ -27,25 +27,27 @@ def resnet_ms(small: bool) -> list[float]:
     return times
 
 
-def gemv_bytes_per_second(rows: int, columns: int, layers: int) -> float:
-    """By the GPU's own clock. The layers together are larger than its cache, so their weights stream."""
-    linears = torch.nn.ModuleList(torch.nn.Linear(columns, rows, bias=False) for _ in range(layers))
+def gemv_bytes_per_second(rows: int, columns: int, matrices: int, length: int) -> float:
+    """Of a chain of products, launch gaps included. Its matrices together are more than a cache holds."""
+    layers = torch.nn.ModuleList(torch.nn.Linear(columns, rows, bias=False) for _ in range(matrices))
+    for layer in layers:
+        layer.weight *= 3**0.5
 
     class Chain(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.linears = linears
+            self.layers = layers
 
         def forward(self, x: torch.Tensor) -> torch.Tensor:
-            for linear in self.linears:
-                x = (y := linear(x))[:, -columns:]
-            return y
+            for n in range(length):
+                x = self.layers[n % matrices](x[:, -columns:])
+            return x
 
     exported = exporter.trace(Chain(), x := torch.randn(1, columns), quantize="int4")
     with etwgpu.load(etwgpu.export(exported).buffer) as program:
         common.verified(program(x), exported.module()(x))
-        kernels = [k for k in profiler.profile(program, (x,), calls=20).kernels if "gemv" in k.label]
-    return layers * rows * columns * (1 / 2 + 2 / 32) / sum(kernel.seconds for kernel in kernels)
+        ms = common.median_ms(lambda: list(program.map([x.numpy()] * 10)), 10) / 10
+    return length * rows * columns * (1 / 2 + 2 / 32) / ms * 1e3
 
 
 @torch.no_grad()
@@ -53,7 +55,7 @@ def main() -> None:
     args = common.parser(__doc__).parse_args()
     torch.manual_seed(0)
     plain, int8 = resnet_ms(args.small)
-    speed = gemv_bytes_per_second(*((256, 64, 2) if args.small else (16384, 2048, 8)))
+    speed = gemv_bytes_per_second(*((256, 64, 2, 4) if args.small else (16384, 2048, 8, 64)))
     copy = profiler.ceilings(get_device()).bytes_per_second
     rows = [
         ["ResNet-50 b32 in f32, ms", f"{plain:.2f}"],

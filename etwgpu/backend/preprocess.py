@@ -142,6 +142,14 @@ class _Builder:
             tuple(self.argument(positional)),
             {name: self.argument(arg) for name, arg in named.items()},
         )
+        if op == "aten.arange.start_step" and isinstance(length := node.meta["val"].shape[0], int):
+            # Releases of torch count a range of integers differently if its bounds have fractions.
+            start, end, step = (*args, 1)[:3]
+            args = (
+                (start, start + max(length - 0.5, 0) * step, step)
+                if isinstance(start + end + step, float)
+                else args
+            )
         if "debug_handle" in node.meta:
             self.debug_handles[len(self.graph.nodes)] = (node.meta["debug_handle"],)
         self.graph.nodes.append(Node(op, args, kwargs, results, *origin(node)))

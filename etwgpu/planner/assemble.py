@@ -1,6 +1,7 @@
 """Runs the planner's passes, and puts their results together."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import cache
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 from etwgpu import ops
 from etwgpu.errors import Unsupported
 from etwgpu.ops.dtypes import U32
+from etwgpu.ops.primitives import Matmul
 from etwgpu.ops.tensor import Constant, Input, Map, State, Tensor, variables
 from etwgpu.planner.batching import batches
 from etwgpu.planner.flow import Flow
@@ -128,11 +130,21 @@ class _Planner:
         """Readers come first, so that each group knows which of its members anybody loads."""
         needed = {storage for storage, buffer in fixed.items() if buffer.kind in ("output", "state")}
         kernels: dict[Group, list[Kernel]] = {}
-        repeats = Repeats()
+        repeats, columns = Repeats(), Counter[Tensor | None]()
+        for first, *others in (group.roots for group in self.groups if self.batch):
+            if isinstance(first, Matmul) and not others and first.b in self.flow.constant:
+                columns[first.a] += sym.typical(first.shape[-1])
         for group in reversed(self.groups):
             written = [t for t in group.stored if self.storages[t] in needed and t.numel != 0]
             if written:
-                job = Job(self.around, group.space, group.roots, group.members, written)
+                job = Job(
+                    self.around,
+                    group.space,
+                    group.roots,
+                    group.members,
+                    written,
+                    columns[getattr(group.roots[0], "a", None)],
+                )
                 kernels[group] = repeats.kernels(job)
                 needed.update(storage for kernel in kernels[group] for storage in kernel.storages)
         return {group: kernels.get(group, []) for group in self.groups}

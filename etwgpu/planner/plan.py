@@ -78,7 +78,7 @@ class Dispatch:
     nodes: tuple[int, ...] = ()
     flops: Size = 0
     traffic: Size = 0
-    # Which of `Plan.problems` it solves, if any.
+    # Which of `Plan.problems` it solves, one to a line.
     problem: str = ""
 
 

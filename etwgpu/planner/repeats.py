@@ -73,4 +73,4 @@ class Repeats:
                 else value
             )
 
-        return (job.space, plain(job.roots), plain(job.stored), tuple(forms)), list(storages)
+        return (job.space, job.columns, plain(job.roots), plain(job.stored), tuple(forms)), list(storages)

@@ -2,7 +2,7 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +11,13 @@ import numpy as np
 from etwgpu.profiler.peaks import Ceilings, ceilings
 from etwgpu.runtime.arguments import to_device
 from etwgpu.runtime.executable import Executable
+from etwgpu.runtime.player import Timing
 from etwgpu.runtime.program import Program
 from etwgpu.serialization.graph import TensorType
 
 __all__ = ["Ceilings", "Kernel", "Profile", "ceilings", "profile"]
 
-WARM_UP_SECONDS = 0.5
+WARM_UP_SECONDS = 1.0
 
 
 @dataclass(frozen=True)
@@ -92,9 +93,8 @@ def profile(
 
     host_seconds = _median(lambda: sum(submit(*execution) for execution in executions), calls)
     kernels = []
-    for executable, given in executions:
-        inputs = _warmed_up(executable, given)
-        for timings in zip(*(executable.profile(inputs) for _ in range(calls))):
+    for executable, inputs in executions:
+        for timings in zip(*_profiles(executable, inputs, calls)):
             first, seconds = timings[0], statistics.median(timing.seconds for timing in timings)
             nodes = [executable.graph.nodes[position] for position in first.dispatch.nodes]
             ops, modules, sources = (
@@ -106,18 +106,18 @@ def profile(
     return Profile(program.device.name, kernels, call_seconds, host_seconds, program.stats.cpu_ops)
 
 
-def _warmed_up(executable: Executable, inputs: list[Any]) -> list[Any]:
-    """The inputs on the GPU, after some runs in a row. A GPU that waits for uploads lowers its clocks."""
+def _profiles(executable: Executable, inputs: list[Any], calls: int) -> Iterator[list[Timing]]:
+    """The inputs stay on the GPU, which so has no pause in which to lower its clocks."""
     resident = [
         to_device(executable.device, x, spec.type.dtype)
         if isinstance(x, np.ndarray) and isinstance(spec.type, TensorType)
         else x
         for x, spec in zip(inputs, executable.graph.inputs)
     ]
-    began = time.perf_counter()
-    while not executable.target.software and time.perf_counter() - began < WARM_UP_SECONDS:
-        executable.run(resident, on_device=True)
-    return resident
+    for call in range(calls):
+        if not executable.target.software:
+            executable.exercise(resident, WARM_UP_SECONDS / (30 if call else 1))
+        yield executable.profile(resident)
 
 
 def _timed(call: Callable[[], Any]) -> tuple[float, Any]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -91,6 +92,14 @@ class Executable:
         timings: list[Timing] = []
         self._start(inputs, outputs, False, False, timings).result()
         return timings
+
+    def exercise(self, inputs: Sequence[Argument], seconds: float) -> None:
+        """Keeps the GPU busy with this call, and drops the results. An idle GPU lowers its clocks."""
+        deadline, running = time.perf_counter() + seconds, self._start(inputs, None, False, False, None)
+        while time.perf_counter() < deadline:
+            earlier, running = running, self._start(inputs, None, False, False, None)
+            earlier.result()
+        running.result()
 
     def close(self) -> None:
         self._closed = True

@@ -23,6 +23,7 @@ from etwgpu.serialization.graph import Graph, TensorType
 from etwgpu.shaders.target import Target
 
 CALLS = 5
+WARM_UP_SECONDS = 0.5
 # The default stays unless another way takes less than this share of its time.
 MARGIN = 0.97
 # The relative error between two orders of summation that is still rounding, by precision.
@@ -57,7 +58,7 @@ def _race(
     best: dict[str, tuple[float, int]] = {}
     for n in range(max(problems.values())):
         choices = tuple((problem, n) for problem, count in problems.items() if n < count)
-        trial = Executable(graph, store, replace(options, batch=False, choices=choices), target)
+        trial = Executable(graph, store, replace(options, choices=choices), target)
         try:
             store.reset()
             results = trial.run(inputs)
@@ -82,8 +83,14 @@ def _race(
 
 def _times(trial: Executable, inputs: list[Any]) -> dict[str, float]:
     seconds: dict[str, float] = collections.defaultdict(float)
+    trial.exercise(inputs, 0 if trial.target.software else WARM_UP_SECONDS)
     for timings in zip(*(trial.profile(inputs) for _ in range(CALLS))):
-        seconds[timings[0].dispatch.problem] += statistics.median(timing.seconds for timing in timings)
+        problems, took = (
+            timings[0].dispatch.problem.split("\n"),
+            statistics.median(t.seconds for t in timings),
+        )
+        for problem in problems:
+            seconds[problem] += took / len(problems)
     return seconds
 
 

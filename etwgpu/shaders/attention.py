@@ -85,7 +85,9 @@ def _quads(root: Attention) -> tuple[int, int]:
 def _tiled(root: Attention, job: Job, when: Size) -> Kernel:
     *batch, queries, _ = root.shape
     batches, keys, (depth, width) = sym.product(batch), root.k.shape[-2], _quads(root)
-    usual = (sym.typical(batches), sym.typical(queries), depth, width)
+    # Against a cache, the time goes to the long pieces of a prompt.
+    many = sym.typical(queries) if queries == keys else min(sym.high(queries), 8 * sym.typical(queries))
+    usual = (sym.typical(batches), many, depth, width)
     block = job.choose(f"attention {usual} {sym.typical(keys)}", _blocks(job, *usual))
     down = sym.ceil_div(queries, block.queries)
     job.limit_loops(sym.ceil_div(keys, 4 * block.wide) * (2 * depth + width + block.wide + 4))

@@ -8,6 +8,7 @@ from etwgpu.ops import shapes
 from etwgpu.ops.expr import Expr
 from etwgpu.ops.primitives import Matmul
 from etwgpu.serialization import sym
+from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.sym import Size
 from etwgpu.shaders import dots
 from etwgpu.shaders.code import Code, register, variable
@@ -22,7 +23,7 @@ _RESIDENT = 1 << 17
 
 @dataclass(frozen=True)
 class Cut:
-    """A team sums `width` neighbouring columns of one row. Each member takes `run` terms at a step.
+    """A team sums `width` neighbouring columns of one row. A member takes `runs` of `run` terms at a step.
 
     With `staged`, the row reaches the teams through workgroup memory.
     """
@@ -31,14 +32,17 @@ class Cut:
     width: int
     run: int
     staged: bool = False
+    runs: int = 1
 
     def __str__(self) -> str:
-        return f"{self.teams.threads}/{self.teams.size}/{self.width}x{self.run}" + "s" * self.staged
+        return (
+            f"{self.teams.threads}/{self.teams.size}/{self.width}x{self.run}x{self.runs}" + "s" * self.staged
+        )
 
     @property
     def vectors(self) -> int:
         """Of workgroup memory. A spare one after each run keeps the members on different banks."""
-        return self.teams.size * (self.run // 4 + 1) * self.staged
+        return self.teams.size * self.runs * (self.run // 4 + 1) * self.staged
 
 
 def along_depth(job: Job, root: Matmul, operand: int) -> bool:
@@ -62,17 +66,15 @@ def _cut(root: Matmul, job: Job) -> Cut:
         return Cut(Teams(256, size, 256 // size), widths[0], run)
     sizes = [n for n in (size, size // 2, size * 2, size // 4) if n == size or 8 <= n <= min(chunks, 256)]
     cuts = [
-        Cut(Teams(threads, n), width, run, staged)
-        for n, staged, width, threads in itertools.product(
-            sizes, (True, False)[run <= 8 :], widths, (256, 128)
-        )
-        if n <= threads
+        Cut(Teams(threads, n), width, run, run > 8, runs)
+        for threads, n, width, runs in itertools.product((256, 128), sizes, widths, (1, 2, 4))
+        if n <= threads and (runs == 1 or (n * runs <= chunks and width * runs * len(job.roots) <= 16))
     ]
     room = job.target.max_workgroup_bytes
     fitting = [
         cut for cut in cuts if 16 * cut.vectors + 4 * cut.teams.threads * cut.width * len(job.roots) <= room
     ]
-    return job.choose(f"gemv {bits} bits {len(job.roots)}x{lines}x{sym.typical(depth)}", fitting[:18])
+    return job.choose(f"gemv {bits} bits {len(job.roots)}x{lines}x{sym.typical(depth)}", fitting)
 
 
 def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
@@ -83,7 +85,7 @@ def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
     chunks, lines = depth // run, columns // width
     # A workgroup stays in one row. The rows of a block of columns run together, and share it in the cache.
     grid = (*batch, teams.groups(lines), rows)
-    steps = sym.ceil_div(chunks, teams.size)
+    steps = sym.ceil_div(chunks, teams.size * cut.runs)
     job.limit_loops(sym.where(when, steps, 0))
     module = Module(job, teams.threads, sym.product(grid), when)
     code = Code(module)
@@ -98,21 +100,32 @@ def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
         return job.read(root.a, (*at, row, k)).to(root.dtype)
 
     with code.block(f"for (var step = 0; step < {code.index(steps)}; step++)"):
-        start = sym.index("step", steps) * teams.size
-        mine = start + sym.index("member", teams.size)
-        chunk = code.define("chunk", chunks, code.index(sym.min(mine, chunks - 1)))
-        ks = [chunk * run + n for n in range(run)]
-        # The weights are on their way from memory while the row is staged.
-        b = [
-            dots.prepared(code, [job.read(other.b, (*at, k, column)) for k in ks])
-            for other in roots
-            for column in own
+        start = sym.index("step", steps) * teams.size * cut.runs
+        mine = [start + n * teams.size + sym.index("member", teams.size) for n in range(cut.runs)]
+        held = [
+            code.define(f"chunk{n}", chunks, code.index(sym.min(c, chunks - 1))) for n, c in enumerate(mine)
         ]
-        a = _staged(code, cut, start * run, depth, term) if cut.staged else list(map(term, ks))
-        with code.block(f"if ({code.condition(mine < chunks) if (mine < chunks) != 1 else 'true'})"):
-            sums = [dots.accumulate(total, a, column) for total, column in zip(totals, b)]
-            for total, value in zip(totals, code.values(sums)):
-                code.line(f"{total.detail} = {value};")
+        runs = [[chunk * run + n for n in range(run)] for chunk in held]
+        # The weights are on their way from memory while the row is staged.
+        weights = [
+            [
+                dots.prepared(code, [job.read(r.b, (*at, k, column)) for k in ks])
+                for r in roots
+                for column in own
+            ]
+            for ks in runs
+        ]
+        if cut.staged:
+            _stage(code, cut, start * run, depth, term)
+        for n, (chunk, ks, columns_) in enumerate(zip(mine, runs, weights)):
+            with code.block(f"if ({code.condition(chunk < chunks) if (chunk < chunks) != 1 else 'true'})"):
+                a = _staged(code, cut, n, root.dtype) if cut.staged else list(map(term, ks))
+                before = [variable(next(module.names), root.dtype) for _ in totals]
+                for total, name in zip(totals, before):
+                    code.line(f"let {name.detail} = {total.detail};")
+                sums = [dots.accumulate(total, a, column) for total, column in zip(before, columns_)]
+                for total, value in zip(totals, code.values(sums)):
+                    code.line(f"{total.detail} = {value};")
         if cut.staged and steps != 1:
             code.line("workgroupBarrier();")
     totals = teams.combine(code, "add", totals)
@@ -123,10 +136,10 @@ def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
     return module.finish(f"gemv {cut}", code.text(), 2 * root.numel * depth * len(roots))
 
 
-def _staged(code: Code, cut: Cut, start: Size, depth: Size, term: Callable[[Size], Expr]) -> Sequence[Expr]:
-    """A member's terms of the row. Loaded directly, each member's would come from another cache line."""
+def _stage(code: Code, cut: Cut, start: Size, depth: Size, term: Callable[[Size], Expr]) -> None:
+    """Copies a step's terms of the row. Loaded directly, each member's would come from another cache line."""
     quads, threads, dtype = cut.run // 4, cut.teams.threads, term(0).dtype
-    vector, count = f"vec4<{register(dtype)}>", cut.teams.size * quads
+    vector, count = f"vec4<{register(dtype)}>", cut.teams.size * cut.runs * quads
     code.module.declare(f"var<workgroup> stage: array<{vector}, {cut.vectors}>;")
     stores = []
     for done in range(0, count, threads):
@@ -137,5 +150,9 @@ def _staged(code: Code, cut: Cut, start: Size, depth: Size, term: Callable[[Size
     for store in stores:
         code.line(store if count >= threads else f"if (thread < {count}) {{ {store} }}")
     code.line("workgroupBarrier();")
-    names = [code.let(f"stage[member * {quads + 1} + {n}]") for n in range(quads)]
+
+
+def _staged(code: Code, cut: Cut, run: int, dtype: DType) -> Sequence[Expr]:
+    quads = cut.run // 4
+    names = [code.let(f"stage[(member + {run * cut.teams.size}) * {quads + 1} + {n}]") for n in range(quads)]
     return [variable(f"{name}.{lane}", dtype) for name in names for lane in "xyzw"]

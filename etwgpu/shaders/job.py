@@ -87,6 +87,8 @@ class Job:
     roots: list[Tensor]
     members: Mapping[Tensor, Index]
     stored: list[Tensor]
+    # For a product: the columns of all those with its left operand, which may share its dispatch.
+    columns: int = 0
     # The problem that the kernels being made solve, if there was a choice.
     problem: str = ""
     earlier: Sequence[Tensor] = ()

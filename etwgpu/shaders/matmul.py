@@ -65,7 +65,7 @@ def _routes(root: Matmul, job: Job, floor: int) -> list[tuple[Tile, int, str]]:
     *batch, rows, columns = root.shape
     most, usual = sym.high(rows), max(sym.typical(rows), 1)
     count, n, k = map(sym.typical, (sym.product(batch), columns, root.a.shape[-1]))
-    terms = _term_type(root, job)
+    terms, n = _term_type(root, job), max(n, job.columns)
     routes: list[tuple[Tile, int, str]] = []
     samples = [usual * ROUTE_SPAN**power // ROUTE_SPAN for power in range(4)]
     samples = [m for m in samples if max(floor, 15) < m <= most or m == usual > floor] or [min(most, 32)]

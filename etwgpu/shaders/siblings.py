@@ -15,8 +15,8 @@ MAX_PARTS = 16
 # Text takes time to compile, and a kernel that is merged can no longer share a shader with its like.
 MAX_TEXT = 200_000
 
-_DECLARED = re.compile(r"^(?:fn|var<workgroup>) (\w+)", re.MULTILINE)
-_ARRAY = re.compile(r"var<workgroup> \w+: array<(\w+).*?(\d+)>;")
+_FUNCTION = re.compile(r"^fn (\w+)", re.MULTILINE)
+_ARRAY = re.compile(r"var<workgroup> (\w+): array<([\w<>]+), (\d+)>;")
 _OUTER = re.compile(r"\bt(\d+)_([a-z]+)(\d)\b|\bsizes\[(\d+)\]\.([xyzw])")
 
 
@@ -40,8 +40,8 @@ def fit_together(kernels: Sequence[Kernel]) -> bool:
     if len(kernels) > MAX_PARTS or _family(first) is None:
         return False
     threads = max(kernel.module.threads for kernel in kernels)
-    arrays = [found for kernel in kernels for found in _ARRAY.findall(kernel.source)]
-    shared = sum(int(count) * 4 * int(kind[3] if kind.startswith("vec") else 1) for kind, count in arrays)
+    arrays = {found for kernel in kernels for found in _ARRAY.findall(kernel.source)}
+    shared = sum(int(count) * 4 * int(kind[3] if kind.startswith("vec") else 1) for _, kind, count in arrays)
     return (
         all(_family(k) == _family(first) and k.module.when == first.module.when for k in kernels)
         and all(k.module.threads == threads or _is_loose(k) for k in kernels)
@@ -67,7 +67,7 @@ def merged(kernels: Sequence[Kernel]) -> Kernel:
         calls.append(f"if (group < {module.size(start)}) {{ run_part{number}({group}, {thread}); }}")
     label = " + ".join(dict.fromkeys(kernel.label for kernel in kernels))
     whole = module.finish(label, "    " + "\n    else ".join(calls), sym.total(k.flops for k in kernels))
-    return replace(whole, problem="")
+    return replace(whole, problem="\n".join(kernel.problem for kernel in kernels if kernel.problem))
 
 
 def _adopted(kernel: Kernel, module: Module, suffix: str) -> str:
@@ -75,7 +75,12 @@ def _adopted(kernel: Kernel, module: Module, suffix: str) -> str:
     own = kernel.module
     start = f"let thread_number = u32(thread);\n    if (group >= {own.size(own.groups)}) {{ return; }}"
     text = "\n".join([*own.declarations, f"fn run(group: i32, thread: i32) {{\n    {start}\n{own.body}\n}}"])
-    text = re.sub(rf"\b({'|'.join(_DECLARED.findall(text))})\b", rf"\1{suffix}", text)
+    names = {name: name + suffix for name in _FUNCTION.findall(text)}
+    # A workgroup runs one kernel only, so equal arrays can be one. More memory would mean fewer workgroups.
+    for name, kind, count in _ARRAY.findall(text):
+        names[name] = re.sub(r"\W", "", f"{name}_{kind}_{count}")
+        module.declare(f"var<workgroup> {names[name]}: array<{kind}, {count}>;")
+    text = re.sub(rf"\b({'|'.join(names)})\b", lambda match: names[match[1]], _ARRAY.sub("", text))
 
     def outer(match: re.Match[str]) -> str:
         if match[1]:

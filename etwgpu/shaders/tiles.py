@@ -27,7 +27,7 @@ class Tile:
     unroll: bool = True
     lanes: int = 8
     # How many terms a float16 sum takes before it moves to float32.
-    terms: int = 128
+    terms: int = 256
 
     def __str__(self) -> str:
         return f"{self.m}x{self.n}x{self.k}/{self.tm}x{self.tn}/{self.slices}/{self.parts}"

@@ -130,3 +130,9 @@ def test_products_of_one_input_share_their_dispatches(load_on_gpu):
     for x in (torch.randn(70, 40), torch.randn(3, 40), torch.randn(1, 40)):
         torch.testing.assert_close(program(x), model(x))
     assert program.stats.dispatches <= 3 and not program.stats.cpu_ops
+
+
+@pytest.mark.parametrize("choice", [1, 2, 4, 7, 13, 30])
+def test_the_other_ways_to_cut_a_row_times_a_matrix(choice, check):
+    load = {"choices": (("gemv 4 bits 1x24x1312", choice),)}
+    check(nn.Linear(1312, 24), torch.randn(2, 1312), quantize="int4", load=load)

@@ -117,3 +117,8 @@ def test_topk_and_searches(check):
     x = torch.randperm(3 * 700).reshape(3, 700).float()
     x[1, 5] = torch.nan
     check(model, x, torch.arange(0.0, 2000, 70), exact=True)
+
+
+def test_a_negated_tanh_keeps_its_value_across_a_barrier(check):
+    """LLVM 15 miscompiles one way to write it."""
+    check(lambda x: [(-x).tanh().softmax(1), (-x).tanh().sum(1), (-x).tanh().var(1)], torch.randn(1, 4, 1, 4))

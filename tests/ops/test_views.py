@@ -77,7 +77,7 @@ def test_one_tensor_as_several_operands_and_results(check):
 
 def test_ranges_with_fractions_in_their_bounds(check):
     def model(x):
-        bounds = [(0.0, -8.000001, -4.0), (-0.9, 2.1, 2.0), (0, 3, 0.5), (0, 3.1, 1)]
+        bounds = [(0.0, -8.000001, -4.0), (-0.9, 2.1, 2.0), (0, 7, 1.5), (0, 3.1, 1)]
         return [
             torch.arange(*given, dtype=dtype) + x
             for given in bounds

@@ -94,7 +94,7 @@ fn tanh_f32(x: f32) -> f32 {
     let z = x * x;
     let series = -0.333332843 + z * (0.133315017 + z * (-0.0537444254 + z * (0.0206537881 - z * 0.00572080166)));
     let far = 1.0 - 2.0 / (exp2(min(abs(x), 10.0) * 2.88539008) + 1.0);
-    return select(copysign_f32(select(far, x + x * z * series, z < 0.39), x), x, isnan_f32(x));
+    return select(select(copysign_f32(far, x), x * (1.0 + z * series), z < 0.39), not_a_number(), isnan_f32(x));
 }
 
 // exp(|x|) / 2, which is finite a little further than exp(|x|).
