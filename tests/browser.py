@@ -5,7 +5,6 @@ import contextlib
 import shutil
 import tempfile
 import threading
-import types
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from playwright.sync_api import sync_playwright
 
 import etwgpu
 from etwgpu.runtime import arguments
-from etwgpu.serialization import model
+from etwgpu.runtime.program import load
 from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.graph import TensorType
 from etwgpu.serialization.sym import Sym
@@ -55,17 +54,38 @@ def served(folder):
 
 
 class InBrowser:
-    """Enough of `Program` for comparisons. It takes and gives torch tensors."""
+    """Enough of `Program` for comparisons. It takes and gives torch tensors.
 
-    stats = types.SimpleNamespace(cpu_ops=())
+    Each has a tab of its own. Questions about plans go to the Python runtime.
+    """
 
-    def __init__(self, page, file, plan):
-        self.page, self.methods, self.name = page, model.read(file).methods, "forward"
+    def __init__(self, page, file, plan, seed=None, **_):
+        page = self.page = page.context.new_page()
+        self.here, self.name, self.last = load(file, lazy=True), "forward", None
         with tempfile.TemporaryDirectory() as folder, served(folder) as url:
             site.write(file, Path(folder), targets=[plan])
             page.goto(f"{url}style.css")
-            load = "async (plan) => { window.model = await (await import('./etwgpu.js')).load('.', {plan}); }"
-            page.evaluate(load, plan)
+            script = "async (o) => { window.model = await (await import('./etwgpu.js')).load('.', o); }"
+            page.evaluate(script, {"plan": plan, "seed": seed})
+
+    @property
+    def stats(self):
+        browser = self
+
+        class Stats:
+            def __getattr__(self, name):
+                if name != "cpu_ops":
+                    browser.here.run(*browser.last)
+                return getattr(browser.here.stats, name)
+
+        return Stats()
+
+    @property
+    def executables(self):
+        return self.here.method(self.name).executables
+
+    def observe(self, *_):
+        raise etwgpu.Error("The player does not show the values inside a graph.")
 
     def method(self, name=None):
         self.name = name or "forward"
@@ -73,12 +93,13 @@ class InBrowser:
 
     @property
     def signature(self):
-        return self.methods[self.name].signature
+        return self.here.method(self.name).signature
 
     def __call__(self, *args, **kwargs):
         return self.run(args, kwargs)
 
     def run(self, args, kwargs):
+        self.last = args, kwargs
         leaves = zip(self.signature.inputs, arguments.flatten(self.signature, args, kwargs))
         leaves = [leaf for parameter, leaf in leaves if isinstance(parameter.type, TensorType | Sym)]
         try:
@@ -94,7 +115,8 @@ class InBrowser:
         self.page.evaluate("model.reset()")
 
     def close(self):
-        self.page.evaluate("model.dispose()")
+        self.page.close()
+        self.here.close()
 
     def __enter__(self):
         return self

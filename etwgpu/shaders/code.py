@@ -209,6 +209,9 @@ class Code:
             args = [self.let(arg) for arg in args]
         if op == "after":
             return args[-1]
+        if op == "pack" and node.detail is DType.float16 and len(args) == 2:
+            # The terms of a float16 product, which must be in range anyway.
+            return self.let(f"pack2x16float(vec2f({', '.join(args)}))")
         if op == "pack":
             return self.let(_packed(args, node.detail))
         source = widened(node.args[0].dtype)
@@ -318,8 +321,6 @@ class Code:
 
 
 def _packed(values: Sequence[str], dtype: DType) -> str:
-    if dtype is DType.float16 and len(values) == 2:
-        return f"pack2x16float(vec2f({', '.join(values)}))"
     return " | ".join(
         f"(pack_{suffix(dtype)}({v}) << {8 * n * dtype.itemsize}u)" for n, v in enumerate(values)
     )

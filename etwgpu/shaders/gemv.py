@@ -70,6 +70,9 @@ def _cut(root: Matmul, job: Job) -> Cut:
         for threads, n, width, runs in itertools.product((256, 128), sizes, widths, (1, 2, 4))
         if n <= threads and (runs == 1 or (n * runs <= chunks and width * runs * len(job.roots) <= 16))
     ]
+    # Where columns are plenty, smaller teams with two loads under way overlap memory and arithmetic best.
+    if run > 8 and lines * len(job.roots) >= 16384 and 32 <= size <= chunks // 2:
+        cuts = list(dict.fromkeys([Cut(Teams(256, size // 2), widths[0], run, True, 2), *cuts]))
     room = job.target.max_workgroup_bytes
     fitting = [
         cut for cut in cuts if 16 * cut.vectors + 4 * cut.teams.threads * cut.width * len(job.roots) <= room

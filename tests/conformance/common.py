@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import io
 import json
 import logging
 import multiprocessing
@@ -51,7 +52,9 @@ def _run(function, name):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
-        return name, function(name)
+        # torch prints each graph that it cannot trace.
+        with contextlib.redirect_stderr(io.StringIO()):
+            return name, function(name)
     except (Exception, etwgpu.Error) as error:
         return name, [(WRONG, brief(error))]
 

@@ -175,7 +175,8 @@ def run(name):
                 x.layout == torch.strided and x.dtype not in (torch.float64, torch.complex128)
                 for x in tensors
             )
-            samples += [sample] * (plain and not given.kwargs.get("dropout_p"))
+            drops = given.args[10] if "multi_head" in name else given.kwargs.get("dropout_p")
+            samples += [sample] * (plain and not drops)
     samples = samples[:: -(-len(samples) // MOST) | 1]
     return [
         found for start in range(0, len(samples), BATCH) for found in attempt(samples[start : start + BATCH])

@@ -30,4 +30,4 @@ def runtime(request, monkeypatch):
         from tests.browser import InBrowser
 
         page = request.getfixturevalue("page")
-        monkeypatch.setattr(etwgpu, "load", lambda file, **_: InBrowser(page, file, plan))
+        monkeypatch.setattr(etwgpu, "load", lambda file, **options: InBrowser(page, file, plan, **options))

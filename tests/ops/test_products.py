@@ -136,3 +136,7 @@ def test_products_of_one_input_share_their_dispatches(load_on_gpu):
 def test_the_other_ways_to_cut_a_row_times_a_matrix(choice, check):
     load = {"choices": (("gemv 4 bits 1x24x1312", choice),)}
     check(nn.Linear(1312, 24), torch.randn(2, 1312), quantize="int4", load=load)
+
+
+def test_a_row_times_many_int4_columns(check):
+    check(nn.Linear(2048, 16384), torch.randn(1, 2048), quantize="int4")

@@ -23,7 +23,11 @@ fn pack_u16(x: i32) -> u32 { return bitcast<u32>(x) & 0xffffu; }
 
 fn pack_i16(x: i32) -> u32 { return pack_u16(x); }
 
-fn pack_f16(x: f32) -> u32 { return pack2x16float(vec2f(x, 0.0)); }
+// What WGSL's own packing makes of an infinity, or of any value beyond float16, is undefined.
+fn pack_f16(x: f32) -> u32 {
+    let beyond = select(0x7c00u, 0x7e00u, isnan_f32(x)) | ((bitcast<u32>(x) >> 16u) & 0x8000u);
+    return select(beyond, pack2x16float(vec2f(x, 0.0)), magnitude(x) < 0x477ff000u);
+}
 
 fn pack_bf16(x: f32) -> u32 { return bitcast<u32>(x) >> 16u; }
 

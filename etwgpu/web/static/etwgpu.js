@@ -195,11 +195,12 @@ class Gpu {
 /** The weights and state that all graphs share. */
 class Store {
   #shared = new Map();
+  #made = 0;
   #wanted = [];
   #states = [];
 
-  constructor(gpu, manifest) {
-    Object.assign(this, { gpu, manifest, places: new Map(manifest.places) });
+  constructor(gpu, manifest, seed) {
+    Object.assign(this, { gpu, manifest, seed, places: new Map(manifest.places) });
   }
 
   /** Bytes that `fill` will bring from the weights. */
@@ -215,14 +216,14 @@ class Store {
   }
 
   get({ kind, key, name, offset }, nbytes) {
-    const id = JSON.stringify(kind === "state" ? [name, offset] : [kind, key, offset, nbytes]);
+    const id = JSON.stringify(kind === "state" ? [name, offset] : kind === "weight" ? [key, offset, nbytes] : this.#made++);
     if (!this.#shared.has(id)) {
       const buffer = this.gpu.buffer(nbytes);
       this.#shared.set(id, buffer);
       if (kind === "weight") this.#want(key, offset, nbytes, (at, part) => this.gpu.write(buffer, at, part));
       if (kind === "state") {
         const isSeed = key === this.manifest.seed;
-        this.#states.push([buffer, isSeed ? crypto.getRandomValues(new Uint8Array(8)) : key && this.hostCopy(key, offset, nbytes)]);
+        this.#states.push([buffer, isSeed ? bytesOf(this.seed) : key && this.hostCopy(key, offset, nbytes)]);
       }
     }
     return this.#shared.get(id);
@@ -454,14 +455,15 @@ async function play(method, players, slots) {
   }
 }
 
-export async function load(url, { onProgress = () => {}, plan, cache: useCache = true } = {}) {
+export async function load(url, { onProgress = () => {}, plan, seed, cache: useCache = true } = {}) {
   const given = new URL(url, globalThis.location?.href);
   const base = given.pathname.endsWith(".json") ? given : new URL(given.pathname.replace(/\/?$/, "/model.json"), given);
   const manifest = await (await fetched(base)).json().catch(() => null);
   if (!manifest?.plans) throw new Error(`${base} is cut off, or is not from \`etwgpu web\`.`);
   if (manifest.version > VERSION) throw new Error(`${base} needs the etwgpu.js that was written with it.`);
   const { device, variant, name: adapter } = await chooseDevice(manifest, plan);
-  const gpu = new Gpu(device), store = new Store(gpu, manifest), methods = new Map(manifest.methods);
+  const first = seed == null ? crypto.getRandomValues(new BigInt64Array(1)) : BigInt64Array.of(BigInt(seed));
+  const gpu = new Gpu(device), store = new Store(gpu, manifest, first), methods = new Map(manifest.methods);
   let players, stored, loaded = 0, queue = Promise.resolve();
   try {
     const cache = useCache ? await openCache(base, manifest).catch(() => null) : null;
