@@ -175,7 +175,11 @@ def run(name):
                 x.layout == torch.strided and x.dtype not in (torch.float64, torch.complex128)
                 for x in tensors
             )
-            drops = given.args[10] if "multi_head" in name else given.kwargs.get("dropout_p")
+            drops = (
+                any(x for x in given.args if type(x) is float)
+                if "multi_head" in name
+                else given.kwargs.get("dropout_p")
+            )
             samples += [sample] * (plain and not drops)
     samples = samples[:: -(-len(samples) // MOST) | 1]
     return [

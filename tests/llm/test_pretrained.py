@@ -8,6 +8,7 @@ import transformers
 
 import etwgpu
 from etwgpu.llm import huggingface
+from etwgpu.llm.decoder import Decoder, Sampling
 from etwgpu.testing.tolerance import relative_error
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("export")]
@@ -33,15 +34,17 @@ def test_smollm2_gives_eagers_64_greedy_tokens():
     prompts = ["Why is the sky blue?", "Write a long poem about rain.", "Explain quicksort with Python code."]
     prompts += ["Erkläre ausführlich, was ein Vulkan ist.", f"{STORY * 12}\nContinue this story at length."]
     eager = pretrained(SMOL)
+    eager.generation_config.eos_token_id = None  # Both go on past the end of an answer.
     with etwgpu.LanguageModel(SMOL) as model:
+        decoder = Decoder(model.program)
         for prompt in prompts:
             chat = [{"role": "user", "content": prompt}]
             ids = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
             expected = eager.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False)[0, len(ids) :]
-            assert (
-                list(model.generate_tokens(ids, max_tokens=64)) == expected.tolist() and len(expected) == 64
-            )
-        assert len(ids) > huggingface.MAX_CHUNK
+            assert list(decoder.generate(ids, Sampling(), 64)) == expected.tolist() and len(expected) == 64
+        assert len(ids) > decoder.chunk
+        answer = "".join(model.generate("What is the capital of France?"))
+        assert "Paris" in answer and model.speed.stop == "end of text"
 
 
 def test_smollm2_in_int4_has_the_perplexity_of_the_same_model_in_eager(etwgpu_load):
