@@ -160,7 +160,7 @@ def _trace(model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, *, strict
 
 def _right_lstm_states() -> AbstractContextManager[Any]:
     """torch 2.11 decomposes an LSTM so that its last states have a dimension too many."""
-    original = torch._decomp.decompositions.one_layer_lstm
+    original: Any = torch._decomp.decompositions.one_layer_lstm
 
     def layer(inp: Any, hidden: Any, *args: Any, **kwargs: Any) -> Any:
         out, states = original(inp, hidden, *args, **kwargs)

@@ -73,7 +73,7 @@ class UpperBounds(ConstraintBasedSymShapeEvalPass):  # type: ignore[misc]
         specs = pytree.tree_leaves([node.meta.get("spec") for graph in graphs for node in graph.nodes])
         for size in (size for spec in specs for size in getattr(spec, "shape", ())):
             if isinstance(size, torch.SymInt):
-                env = size.node.shape_env
+                env: Any = size.node.shape_env
                 for symbol in filter(env.is_unbacked_symint, size.node.expr.free_symbols):
                     _bound(env.var_to_range, symbol)
         return super().call(graph_module)

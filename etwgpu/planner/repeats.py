@@ -58,7 +58,7 @@ class Repeats:
                 return expr.rewrite(
                     tensor.body, {}, lambda read, at: expr.make("read", read.dtype, (), at, stand_in(read))
                 )
-            return type(tensor), tuple(
+            return type(tensor).__name__, tuple(
                 (name, plain(value)) for name, value in vars(tensor).items() if name != "numel"
             )
 

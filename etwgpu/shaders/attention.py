@@ -128,13 +128,13 @@ def _fill(root: Attention, module: Module, label: str, template: str, **settings
     *batch, queries, head = root.shape
     job, batches, keys, (depth, width) = module.job, sym.product(batch), root.k.shape[-2], _quads(root)
     with module.function("seen", returns="vec2i", batch=batches, row=queries) as (code, (b, i)):
-        first, stop = expr.const(0, I32), expr.of(keys, I32)
+        start, stop = expr.const(0, I32), expr.of(keys, I32)
         if root.spans is not None:
             front, back = (job.read(root.spans, (*shapes.unflatten(b, batch), i, end)) for end in range(2))
-            first, stop = front, stop - back
+            start, stop = front, stop - back
         if root.causal is not None:
             stop = stop.call("min", expr.of(i + root.causal + 1, I32))
-        code.line(f"return vec2i({', '.join(code.values([first, stop]))});")
+        code.line(f"return vec2i({', '.join(code.values([start, stop]))});")
     for name, x in (("load_q", root.q), ("load_k", root.k), ("load_v", root.v)):
         extents: dict[str, Any] = {"batch": batches, "row": x.shape[-2], "quad": sym.ceil_div(x.shape[-1], 4)}
         with module.function(name, returns="vec4f", **extents) as (code, (b, row, quad)):

@@ -68,6 +68,7 @@ def test_a_chat_shows_text_as_text_and_says_when_it_is_full(chatty, page, tmp_pa
         assert page.inner_text(".user") == "<b>Hi</b>" and page.locator("#log b").count() == 0
         assert len(page.inner_text(".assistant")) == 65 - len("<u><b>Hi</b><a>")
         assert page.inner_text(".assistant")[:3] == chatty[1]("<u><b>Hi</b><a>", 3)
+        photograph(page, "small chat")
         send(page, "More")
         assert "the model holds 64" in page.inner_text("#error")
 
