@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from etwgpu.errors import Unsupported
@@ -261,53 +262,26 @@ def unpack_int4(packed: Tensor, shape: Sequence[Size], high_first: bool = False)
 
 
 def _embedding(
-    codes: Tensor, scales: Tensor, zeros: Tensor | None, indices: Tensor, dtype: DType | None
+    bits: int,
+    weight: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
+    low: int,
+    high: int,
+    indices: Tensor,
+    *,
+    dtype: DType | None = None,
 ) -> Tensor:
-    block = [1, codes.shape[1] // (scales.shape[1] if scales.rank > 1 else 1)]
+    def two_bits(row: Size, k: Size) -> Expr:
+        return (weight.at(row, k // 4).to(I32) >> expr.of(k % 4 * 2, I32) & 3) - 2
+
+    shape = weight.shape[0], weight.shape[1] * (8 // bits)
+    codes = weight if bits == 8 else unpack_int4(weight, shape, True) if bits == 4 else build(shape, two_bits)
+    block = [1, shape[1] // (scales.shape[1] if scales.rank > 1 else 1)]
     return embedding(dequantize(codes, block, scales, zeros, output_dtype=dtype or scales.dtype), indices)
 
 
-@lowers("quantized_decomposed.embedding_byte.default", "quantized_decomposed.embedding_byte.dtype")
-def embedding_8bit(
-    weight: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    low: int,
-    high: int,
-    indices: Tensor,
-    *,
-    dtype: DType | None = None,
-) -> Tensor:
-    return _embedding(weight, scales, zeros, indices, dtype)
-
-
-@lowers("quantized_decomposed.embedding_4bit.default", "quantized_decomposed.embedding_4bit.dtype")
-def embedding_4bit(
-    weight: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    low: int,
-    high: int,
-    indices: Tensor,
-    *,
-    dtype: DType | None = None,
-) -> Tensor:
-    codes = unpack_int4(weight, [weight.shape[0], 2 * weight.shape[1]], high_first=True)
-    return _embedding(codes, scales, zeros, indices, dtype)
-
-
-@lowers("quantized_decomposed.embedding_2bit.default", "quantized_decomposed.embedding_2bit.dtype")
-def embedding_2bit(
-    weight: Tensor,
-    scales: Tensor,
-    zeros: Tensor | None,
-    low: int,
-    high: int,
-    indices: Tensor,
-    *,
-    dtype: DType | None = None,
-) -> Tensor:
-    def code(row: Size, k: Size) -> Expr:
-        return (weight.at(row, k // 4).to(I32) >> expr.of(k % 4 * 2, I32) & 3) - 2
-
-    return _embedding(build((weight.shape[0], 4 * weight.shape[1]), code), scales, zeros, indices, dtype)
+for _name, _bits in (("byte", 8), ("4bit", 4), ("2bit", 2)):
+    lowers(*(f"quantized_decomposed.embedding_{_name}.{form}" for form in ("default", "dtype")))(
+        partial(_embedding, _bits)
+    )

@@ -8,6 +8,7 @@ import timm
 from PIL import Image, ImageDraw
 from playwright.sync_api import expect
 
+import etwgpu
 from examples.web.build import build
 from tests.browser import served
 
@@ -66,8 +67,8 @@ def test_a_chat_shows_text_as_text_and_says_when_it_is_full(chatty, page, tmp_pa
         send(page, "<b>Hi</b>")
         expect(page.locator("#error")).to_have_text("")
         assert page.inner_text(".user") == "<b>Hi</b>" and page.locator("#log b").count() == 0
-        assert len(page.inner_text(".assistant")) == 65 - len("<u><b>Hi</b><a>")
-        assert page.inner_text(".assistant")[:3] == chatty[1]("<u><b>Hi</b><a>", 3)
+        with etwgpu.LanguageModel(chatty[0], quantize="int8-weights") as model:
+            assert page.inner_text(".assistant") == "".join(model.generate("<b>Hi</b>")) != ""
         photograph(page, "small chat")
         send(page, "More")
         assert "the model holds 64" in page.inner_text("#error")
