@@ -8,6 +8,7 @@ import etwgpu
 from etwgpu import ops, testing
 from etwgpu.ops import expr
 from etwgpu.ops.tensor import build
+from etwgpu.testing import goldens
 from etwgpu.testing.tolerance import Tolerance, Value, relative_error
 
 pytestmark = pytest.mark.usefixtures("export")
@@ -136,7 +137,7 @@ def test_goldens_replay_state_keywords_and_changed_arguments(export, tmp_path, m
 def test_a_bundled_program_verifies(error, bundled, tmp_path):
     model, x = Net(), torch.randn(4, 6)
     (path := tmp_path / "m.bpte").write_bytes(bundled(model, x, model(x).detach() + error))
-    found = testing.goldens.replay(path, None, Tolerance())
+    found = goldens.replay(path, None, Tolerance())
     assert len(found.checks) == 1 and found.ok == (not error)
 
 
