@@ -129,7 +129,7 @@ def test_cached_plans_are_reused_until_damaged_or_stale(executable, monkeypatch,
         made.clear()
         assert (answer(3), answer(3), made) == (3, 3, [3])
     assert (answer(3, vector_graph(sym.symbol("n", 0, 5))), made) == (3, [3, 3])
-    monkeypatch.setattr(plan_cache, "_source_digest", lambda: "another release")
+    monkeypatch.setattr(plan_cache, "source_digest", lambda: "another release")
     assert (answer(3), made) == (3, [3, 3, 3])
 
 
