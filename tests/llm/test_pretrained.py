@@ -40,7 +40,9 @@ def test_smollm2_gives_eagers_64_greedy_tokens():
         for prompt in prompts:
             chat = [{"role": "user", "content": prompt}]
             ids = model.tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-            expected = eager.generate(torch.tensor([ids]), max_new_tokens=64, do_sample=False)[0, len(ids) :]
+            # Without a mask, transformers would take the template's end-of-turn tokens for padding.
+            given = {"input_ids": torch.tensor([ids]), "attention_mask": torch.ones(1, len(ids), dtype=int)}
+            expected = eager.generate(**given, max_new_tokens=64, do_sample=False)[0, len(ids) :]
             assert list(decoder.generate(ids, Sampling(), 64)) == expected.tolist() and len(expected) == 64
         assert len(ids) > decoder.chunk
         answer = "".join(model.generate("What is the capital of France?"))
