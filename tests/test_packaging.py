@@ -91,7 +91,7 @@ def test_an_install_exports_and_runs_a_model(origin, source, wheel, tmp_path):
         )
         for step in (["init"], ["add", "."], ["commit", "-m", "Copy"]):
             run("git", *author, *step, cwd=source)
-    target = f"etwgpu @ git+{source.as_uri()}" if origin == "git" else wheel
+    target = f"git+{source.as_uri()}" if origin == "git" else wheel
     # Torch and executorch are too large to install again, so they come from this environment.
     run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", "site", target, cwd=tmp_path)
     found = run(sys.executable, "-c", EXPORT_AND_RUN, cwd=tmp_path, PYTHONPATH=str(tmp_path / "site"))

@@ -59,6 +59,8 @@ class Driver:
 
     # Nanoseconds in a timestamp's unit.
     tick = 1.0
+    # Whether what `encode` gives is freed if it is never submitted.
+    drops_commands = False
 
     def __init__(self, gpu: wgpu.GPUDevice) -> None:
         self.gpu = gpu

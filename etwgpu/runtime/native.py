@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ from etwgpu.errors import DeviceError
 from etwgpu.runtime.driver import DOWNLOAD, Binding, Bytes, Commands, Driver, GPUBuffer, explain, explained
 
 # The releases of wgpu-py whose internals this file was tested with.
-KNOWN = wgpu.version_info[:2] in {(0, 33)}
+KNOWN = wgpu.version_info[:3] in {(0, 33, 0)} and sys.maxsize > 2**32
 # Waking from a sleep in the graphics driver can cost more than a small model takes to run.
 SPIN_SECONDS = 0.02
 # One core cannot fill the bus. Below this many bytes, waking another costs more than it saves.
@@ -29,6 +30,21 @@ if KNOWN:
     ffi, lib, NULL = api.ffi, api.lib, api.ffi.NULL
     # The same functions as `lib`, but they raise wgpu's errors.
     checked = api.libf
+
+    class _Encoded(api.GPUCommandBuffer):  # type: ignore[misc]
+        """wgpu-native 29 frees a command buffer only when it is submitted.
+
+        One that is dropped instead keeps all its buffers for ever, because the flag that says it is
+        unsubmitted starts out false. That flag follows two 8-byte fields.
+        """
+
+        submitted = False
+
+        def _release(self) -> None:
+            if not self.submitted and self._internal is not None:
+                ffi.cast("uint8_t *", self._internal)[16] = 1
+            super()._release()
+
 
 _copiers = ThreadPoolExecutor(max(COPY_THREADS, 1), "etwgpu-copy")
 _settled = attrgetter("status")
@@ -76,6 +92,8 @@ class _Ticket:
 
 
 class Native(Driver):
+    drops_commands = True
+
     def __init__(self, gpu: Any, spin: float) -> None:
         super().__init__(gpu)
         self.spin = spin
@@ -115,7 +133,7 @@ class Native(Driver):
             self._compute(encoder, commands.launches)
         self._copies(encoder, commands.after)
         try:
-            return api.GPUCommandBuffer("", checked.wgpuCommandEncoderFinish(encoder, NULL), self.gpu)
+            return _Encoded("", checked.wgpuCommandEncoderFinish(encoder, NULL), self.gpu)
         except wgpu.GPUError as error:
             raise explain(error) from None
 
@@ -154,6 +172,8 @@ class Native(Driver):
         except wgpu.GPUError as error:
             raise explain(error) from None
         handles = [commands._internal for commands in encoded]
+        for commands in encoded:
+            commands.submitted = True
         self._submission = lib.wgpuQueueSubmitForIndex(self._queue, len(handles), handles)
 
     def map(self, buffer: Any) -> _Ticket:

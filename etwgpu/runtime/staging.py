@@ -98,7 +98,7 @@ class Slot:
         down.map()
         up.map()
         # The next call is encoded while the GPU runs this one, unless the sizes keep changing.
-        if steady:
+        if steady and driver.drops_commands:
             self._encoded = driver.encode(commands)
 
     def receive(self, downloads: Sequence[Piece]) -> None:

@@ -315,3 +315,20 @@ def test_many_calls_and_loads_leak_nothing():
     assert (memory() <= 1.02 * before).all() and program.gpu_bytes <= 1.02 * gpu_bytes, (before, memory())
     """
     in_a_process(script)
+
+
+@pytest.mark.parametrize("public", ["0", "1"])
+def test_a_call_that_was_encoded_ahead_in_vain_is_freed(public):
+    script = """
+    import wgpu
+
+    def objects():
+        program = load(plans.chain(2))
+        for n in (3, 3, 9, 9, 3, 3):
+            works(program, n)
+        program.close()
+        return wgpu.diagnostics.wgpu_native_counts.get_dict()["total"]["count"]
+
+    assert objects() == objects()
+    """
+    in_a_process(script, ETWGPU_PUBLIC_API=public)
