@@ -320,13 +320,14 @@ def test_many_calls_and_loads_leak_nothing():
 @pytest.mark.parametrize("public", ["0", "1"])
 def test_a_call_that_was_encoded_ahead_in_vain_is_freed(public):
     script = """
-    import wgpu
+    import gc, wgpu
 
     def objects():
         program = load(plans.chain(2))
         for n in (3, 3, 9, 9, 3, 3):
             works(program, n)
         program.close()
+        gc.collect()
         return wgpu.diagnostics.wgpu_native_counts.get_dict()["total"]["count"]
 
     assert objects() == objects()
