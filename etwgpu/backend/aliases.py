@@ -1,4 +1,4 @@
-"""Mends programs in which one tensor was traced both as a buffer and as a constant."""
+"""Buffers that share their memory with something else: a traced constant, or the exported program."""
 
 import torch
 from torch.export import ExportedProgram
@@ -26,3 +26,12 @@ def without_aliases(program: ExportedProgram) -> ExportedProgram:
     if len(specs) < len(inputs):
         program.graph_module.recompile()
     return program
+
+
+def with_own_buffers(program: ExportedProgram) -> torch.fx.GraphModule:
+    """The program as a module whose calls leave the program's buffers as they are."""
+    module = program.module()
+    for name, buffer in module.named_buffers():
+        owner, _, attribute = name.rpartition(".")
+        setattr(module.get_submodule(owner), attribute, buffer.clone())
+    return module

@@ -16,6 +16,7 @@ from torchao.quantization.pt2e.quantizer import (
     SharedQuantizationSpec,
 )
 
+from etwgpu.backend.aliases import with_own_buffers
 from etwgpu.backend.packing import layer
 from etwgpu.backend.values import op_name
 from etwgpu.errors import ExportError
@@ -134,10 +135,7 @@ def calibrated(
             "typical inputs, each like the example, or use quantize='int8-weights', which needs none."
         )
     args, kwargs = program.example_inputs
-    module = program.module()
-    for name, buffer in module.named_buffers():  # Calibration must not change the exported state.
-        owner, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(owner), attribute, buffer.clone())
+    module = with_own_buffers(program)
     first = {name: buffer.clone() for name, buffer in module.named_buffers()}
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")

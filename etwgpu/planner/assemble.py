@@ -171,7 +171,9 @@ class _Planner:
         kernels = self._kernels(fixed)
         at_load = {group for group in kernels if group.roots[0] in self.flow.constant}
         setup = [kernel for group in kernels if group in at_load for kernel in kernels[group]]
-        nodes = {kernel: self._nodes(group) for group in kernels for kernel in kernels[group]}
+        nodes: dict[Kernel, tuple[int, ...]] = {}
+        for group, made in kernels.items():
+            nodes |= dict.fromkeys(made, self._nodes(group))
         stages = self._stages({group: kernels[group] for group in kernels if group not in at_load}, nodes)
         steps = [kernel for stage, _ in stages for kernel in stage]
         memory = Memory(setup, steps, fixed, self.target.page_bytes)

@@ -80,7 +80,7 @@ def profile(
     method: str | None = None,
     calls: int = 10,
 ) -> Profile:
-    """Medians over `calls` calls. They change the program's state as any call does."""
+    """Medians over `calls` calls. They and the warm-up change the program's state as any call does."""
     chosen = program.method(method)
     executions: list[tuple[Executable, list[Any]]] = []
     chosen.observe(lambda executable, inputs: executions.append((executable, inputs)), args, kwargs)

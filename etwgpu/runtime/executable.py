@@ -181,9 +181,8 @@ def bind(specs: Sequence[Input], inputs: Sequence[Argument]) -> dict[str, int]:
     origins: dict[str, str] = {}
     # A derived size, like 2 * n + 1, gives its symbol a value only where no size is the symbol itself.
     for what, size, got in sorted(sizes, key=lambda entry: sym.as_atom(entry[1]) is None):
-        offset, scale = dict(sym.terms(size)).get((), 0), next(iter(sym.terms(size)))[1]
-        atom = sym.as_atom(sym.floordiv(size - offset, scale))
-        if atom and atom.op == "symbol" and atom.name not in symbols:
+        if (linear := sym.as_linear(size)) and linear[0].name not in symbols:
+            atom, scale, offset = linear
             if not sym.low(size) <= got <= sym.high(size) or (got - offset) % scale:
                 fits = f"{sym.low(size)} " + ("or more" if atom.hi > 1 << 60 else f"to {sym.high(size)}")
                 fits += f" in steps of {scale}" * (scale != 1)

@@ -515,3 +515,10 @@ def typical(x: Size) -> int:
 def evaluate(x: Size, values: Mapping[str, int]) -> int:
     """The value of `x`, with symbols that `values` lacks at their hints, and indices at zero."""
     return int(substitute(x, lambda atom: values.get(atom.name, atom.hint)))
+
+
+def as_linear(x: Size) -> tuple[Atom, int, int] | None:
+    """The symbol, scale and offset, if `x` is `symbol * scale + offset`."""
+    offset, scale = dict(terms(x)).get((), 0), next(iter(terms(x)))[1]
+    atom = None if isinstance(x, int) else as_atom(floordiv(x - offset, scale))
+    return (atom, scale, offset) if atom and atom.op == "symbol" else None

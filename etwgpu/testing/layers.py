@@ -9,6 +9,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from etwgpu.backend.aliases import with_own_buffers
 from etwgpu.backend.values import op_name, origin
 from etwgpu.runtime import arguments
 from etwgpu.runtime.executable import Executable
@@ -21,10 +22,7 @@ from etwgpu.testing.tolerance import Tolerance, relative_error
 
 def errors(exported: ExportedProgram, method: Method, calls: list[Any], tolerance: Tolerance) -> list[Layer]:
     """For the last of `calls`. The others only bring the state of both sides to where it was."""
-    module = exported.module()
-    for name, buffer in module.named_buffers():
-        owner, _, attribute = name.rpartition(".")
-        setattr(module.get_submodule(owner), attribute, buffer.clone())
+    module = with_own_buffers(exported)
     *earlier, last = calls
     for call in earlier:
         method.run(*cloned(call))

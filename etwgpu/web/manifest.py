@@ -91,9 +91,8 @@ def interface(inputs: list[Input]) -> Json:
     table = SizeTable()
 
     def size(n: sym.Size) -> Json:
-        offset, scale = dict(sym.terms(n)).get((), 0), next(iter(sym.terms(n)))[1]
-        atom = None if isinstance(n, int) else sym.as_atom(sym.floordiv(n - offset, scale))
-        binds = [atom.name, scale, offset] if atom and atom.op == "symbol" else None
+        linear = sym.as_linear(n)
+        binds = linear and [linear[0].name, *linear[1:]]
         return {
             "row": table.add(n),
             "min": sym.low(n),
