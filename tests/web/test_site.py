@@ -23,7 +23,8 @@ LOAD = (
 class Net(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.table = torch.nn.Embedding(50, 40)
+        # Fixed and positive: a sum that cancels would magnify the difference between two drivers.
+        self.table = torch.nn.Embedding.from_pretrained(torch.linspace(1, 2, 2000).view(50, 40))
         self.register_buffer("total", torch.ones(2))
 
     def forward(self, ids):
