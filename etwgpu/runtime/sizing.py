@@ -11,7 +11,7 @@ from etwgpu.planner.plan import Dispatch, Plan, Port, Readback
 from etwgpu.runtime.driver import Bytes
 from etwgpu.serialization import sym
 from etwgpu.serialization.sym import Size, Sym
-from etwgpu.serialization.table import SizeTable, evaluate
+from etwgpu.serialization.table import Evaluator, SizeTable
 
 MAX_GROUPS = 65535
 # WebGPU binds a uniform at multiples of 256 bytes.
@@ -42,7 +42,6 @@ class Sizing:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         table = SizeTable()
-        self._rows = table.rows
         self.stages = [Stage()]
         known_from: dict[str, int] = {}
         slices: dict[tuple[Size, ...], int] = {(): 0}
@@ -77,10 +76,11 @@ class Sizing:
             )
             for out in plan.outputs
         ]
+        self._evaluate = Evaluator(table.rows)
 
     def evaluate(self, symbols: Mapping[str, int], stage: Stage) -> list[int]:
         """The value of every row, if the stage can run at these sizes."""
-        values = evaluate(self._rows, symbols)
+        values = self._evaluate(symbols)
         for row, position in stage.checks:
             if not values[row]:
                 check = self._plan.checks[position]

@@ -22,8 +22,8 @@ _ON_INTS: Mapping[str, Callable[..., int]] = {
     "mod": lambda a, b: a % b if b else 0,
     "min": min,
     "max": max,
-    "positive": lambda a: int(a > 0),
-    "zero": lambda a: int(a == 0),
+    "positive": lambda a, _: int(a > 0),
+    "zero": lambda a, _: int(a == 0),
     "where": lambda condition, a, b: a if condition else b,
 }
 
@@ -78,14 +78,23 @@ def rebuild(rows: Sequence[Row]) -> list[Size]:
     return sizes
 
 
-def evaluate(rows: Sequence[Row], symbols: Mapping[str, int]) -> list[int]:
-    """The value of every row. A symbol that has no value yet counts as its lower bound."""
-    values: list[int] = []
-    for op, *args in rows:
-        if op == "const":
-            values.append(args[0])
-        elif op == "symbol":
-            values.append(symbols.get(args[0], args[1]))
-        else:
-            values.append(_ON_INTS[op](*[values[arg] for arg in args]))
-    return values
+class Evaluator:
+    """Gives the value of every row. A symbol that has no value yet counts as its lower bound."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._start = [args[0] if op == "const" else 0 for op, *args in rows]
+        self._symbols = [(n, *args[:2]) for n, (op, *args) in enumerate(rows) if op == "symbol"]
+        # A lone operand is taken twice, since `itemgetter` gives no tuple of one.
+        self._steps = [
+            (n, _ON_INTS[op], operator.itemgetter(*args, *args[: len(args) == 1]))
+            for n, (op, *args) in enumerate(rows)
+            if op in _ON_INTS
+        ]
+
+    def __call__(self, symbols: Mapping[str, int]) -> list[int]:
+        values = self._start.copy()
+        for n, name, least in self._symbols:
+            values[n] = symbols.get(name, least)
+        for n, function, operands in self._steps:
+            values[n] = function(*operands(values))
+        return values
