@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,18 +22,19 @@ def other_shapes(x: Any, count: int) -> Iterator[Any]:
 
 def measure(model: str, small: bool) -> list[str]:
     x, y = np.load(File(model, "npz", small=small).path).values()
-    calls = 2 if small else 30
+    calls, turns = (2, 1) if small else (30, 3)
     with (
         etwgpu.load(File(model, "pte", small=small).path) as static,
         etwgpu.load(File(model, "dynamic", small=small).path) as dynamic,
     ):
         for program in (static, dynamic):
             common.verified(program(x), y)
-        fixed, free = (common.median_ms(lambda p=p: p(x), calls) for p in (static, dynamic))
-        extra = [
-            common.elapsed_ms(lambda x=x: dynamic(x)) - common.elapsed_ms(lambda x=x: dynamic(x))
-            for x in other_shapes(x, calls)
-        ]
+        # In turns, since the host's speed drifts.
+        rounds = [[common.median_ms(partial(p, x), calls) for p in (static, dynamic)] for _ in range(turns)]
+        fixed, free = map(statistics.median, zip(*rounds))
+        # By the third call at a shape, all that can be done ahead has been.
+        times = [[common.elapsed_ms(partial(dynamic, x)) for _ in range(3)] for x in other_shapes(x, calls)]
+        extra = [first - third for first, _, third in times]
     figures = f"{fixed:.2f}", f"{free:.2f}", f"{free / fixed - 1:+.0%}", f"{statistics.median(extra):.2f}"
     return [MODELS[model], *figures]
 

@@ -30,7 +30,7 @@ OPEN = {
         };""",
 }
 MEASURE = """async ([shape, integers, calls]) => {
-    const x = new (integers ? BigInt64Array : Float32Array)(await (await fetch("x.bin")).arrayBuffer());
+    const x = new (integers ? Int32Array : Float32Array)(await (await fetch("x.bin")).arrayBuffer());
     const times = [];
     let began = performance.now(), result;
     OPEN

@@ -1,7 +1,7 @@
 """Eager's type promotion, and the types that arithmetic runs in."""
 
 from collections.abc import Iterable
-from functools import reduce
+from functools import cache, reduce
 
 from etwgpu.serialization.dtype import FLOATS, DType
 
@@ -9,6 +9,7 @@ BOOL, I32, I64, U32, F32 = DType.bool, DType.int32, DType.int64, DType.uint32, D
 HALVES = frozenset({DType.float16, DType.bfloat16})
 
 
+@cache
 def kind(dtype: DType) -> int:
     """0 for bool, 1 for integers, 2 for floats, 3 for complex numbers."""
     if dtype in (DType.complex64, DType.complex128):
@@ -16,6 +17,7 @@ def kind(dtype: DType) -> int:
     return 2 if dtype in FLOATS else int(dtype is not BOOL)
 
 
+@cache
 def widened(dtype: DType) -> DType:
     """The type that holds `dtype` in a register. Narrow types exist only in memory and in casts."""
     if dtype in HALVES:
@@ -36,6 +38,7 @@ def limits(dtype: DType) -> tuple[float, float]:
     return (0, span - 1) if dtype.name.startswith("u") else (-span // 2, span // 2 - 1)
 
 
+@cache
 def promote(a: DType, b: DType) -> DType:
     if a is b or kind(a) != kind(b):
         return max(a, b, key=kind)

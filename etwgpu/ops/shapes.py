@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import lru_cache
 
 from etwgpu.errors import Unsupported
 from etwgpu.ops.expr import Index
@@ -79,10 +80,12 @@ def broadcast_index(index: Index, shape: Index, to: Index) -> Index:
 
 def flatten(index: Sequence[Size], shape: Sequence[Size]) -> Size:
     """The position of `index` in a contiguous tensor."""
-    flat: Size = 0
-    for i, size in zip(index, shape, strict=True):
-        flat = flat * size + i
-    return sym.recombine(flat)
+    parts: list[Size] = []
+    stride: Size = 1
+    for i, size in zip(reversed(index), reversed(shape), strict=True):
+        parts.append(i * stride)
+        stride *= size
+    return sym.recombine(sym.total(parts))
 
 
 def unflatten(flat: Size, shape: Sequence[Size]) -> Index:
@@ -96,6 +99,7 @@ def unflatten(flat: Size, shape: Sequence[Size]) -> Index:
     return tuple(index)
 
 
+@lru_cache(maxsize=1024)
 def reindex(index: Index, shape: Index, to: Index) -> Index:
     """The same element after a reshape. Runs of dimensions that keep their size are done apart."""
     result: list[Size] = []

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Self
 
 from etwgpu.errors import Unsupported
@@ -21,6 +21,11 @@ _maps: weakref.WeakValueDictionary[tuple[Index, Expr], Map] = weakref.WeakValueD
 
 def variables(shape: Sequence[Size]) -> Index:
     """An index variable for each dimension."""
+    return _variables(*shape)
+
+
+@lru_cache(maxsize=1024)
+def _variables(*shape: Size) -> Index:
     return tuple(sym.index(f"i{dim}", size) for dim, size in enumerate(shape))
 
 

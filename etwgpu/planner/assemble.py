@@ -30,20 +30,30 @@ from etwgpu.shaders.target import Target
 
 # Expressions are walked recursively, and inlining nests them a few thousand calls deep.
 RECURSION = 10_000
+# Takes a shader, and whether it has parameters.
+Ready = Callable[[Shader, bool], object]
 
 
 def plan(
-    graph: Graph, data: Callable[[str], memoryview], target: Target, options: Options | None = None
+    graph: Graph,
+    data: Callable[[str], memoryview],
+    target: Target,
+    options: Options | None = None,
+    ready: Ready | None = None,
 ) -> Plan:
-    """How to run `graph` on `target`. `data` gives the bytes of a weight."""
+    """How to run `graph` on `target`. `data` gives the bytes of a weight.
+
+    `ready` hears of the largest shaders as they are written, so that they can compile meanwhile.
+    """
     options = options or Options()
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION))
-    return _Planner(
-        ops.lower(graph, data, dict(options.reach), options.outputs),
-        target,
-        options,
-        graph.precision == "f16",
-    ).plan()
+    lowered = ops.lower(graph, data, dict(options.reach), options.outputs)
+    return _Planner(lowered, target, options, graph.precision == "f16").plan(ready)
+
+
+def _shader(kernel: Kernel) -> Shader:
+    writes = tuple(w for s, w in zip(kernel.storages, kernel.writes) for _ in range(s.pages))
+    return Shader(kernel.source, writes, kernel.trusted)
 
 
 class _Planner:
@@ -126,7 +136,7 @@ class _Planner:
                 fixed[storage] = Buffer("input" if isinstance(tensor, Input) else "output", storage.nbytes)
         return fixed
 
-    def _kernels(self, fixed: Mapping[Storage, Buffer]) -> dict[Group, list[Kernel]]:
+    def _kernels(self, fixed: Mapping[Storage, Buffer], ready: Ready | None) -> dict[Group, list[Kernel]]:
         """Readers come first, so that each group knows which of its members anybody loads."""
         needed = {storage for storage, buffer in fixed.items() if buffer.kind in ("output", "state")}
         kernels: dict[Group, list[Kernel]] = {}
@@ -147,6 +157,13 @@ class _Planner:
                 )
                 kernels[group] = repeats.kernels(job)
                 needed.update(storage for kernel in kernels[group] for storage in kernel.storages)
+                for kernel in kernels[group]:
+                    if (
+                        ready
+                        and siblings.stays_alone(kernel)
+                        and len((shader := _shader(kernel)).writes) <= self.target.max_bindings
+                    ):
+                        ready(shader, bool(kernel.params))
         return {group: kernels.get(group, []) for group in self.groups}
 
     def _stages(
@@ -166,9 +183,9 @@ class _Planner:
             }
         return stages
 
-    def plan(self) -> Plan:
+    def plan(self, ready: Ready | None) -> Plan:
         fixed = self._fixed()
-        kernels = self._kernels(fixed)
+        kernels = self._kernels(fixed, ready)
         at_load = {group for group in kernels if group.roots[0] in self.flow.constant}
         setup = [kernel for group in kernels if group in at_load for kernel in kernels[group]]
         nodes: dict[Kernel, tuple[int, ...]] = {}
@@ -181,13 +198,12 @@ class _Planner:
         shaders: dict[Shader, int] = {}
 
         def dispatch(kernel: Kernel) -> Dispatch:
-            writes = tuple(w for s, w in zip(kernel.storages, kernel.writes) for _ in range(s.pages))
-            if len(writes) > self.target.max_bindings:
-                raise Unsupported(
-                    f"a {kernel.label} kernel needs {len(writes)} buffers, more than the device binds"
-                )
-            shader = shaders.setdefault(Shader(kernel.source, writes, kernel.trusted), len(shaders))
+            shader = shaders.setdefault(_shader(kernel), len(shaders))
             buffers = tuple(page for storage in kernel.storages for page in memory.pages(storage))
+            if len(buffers) > self.target.max_bindings:
+                raise Unsupported(
+                    f"a {kernel.label} kernel needs {len(buffers)} buffers, more than the device binds"
+                )
             traffic = sym.total(storage.nbytes for storage in kernel.storages)
             about = (kernel.label, nodes[kernel], kernel.flops, traffic, kernel.problem)
             return Dispatch(shader, buffers, kernel.params, kernel.groups, *about)

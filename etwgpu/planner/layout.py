@@ -5,6 +5,7 @@ after it channels-last, and no transposition is ever stored.
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 
 from etwgpu.ops.primitives import Reduce
 from etwgpu.ops.tensor import Map, Tensor, variables
@@ -33,42 +34,42 @@ def layouts(fusion: Fusion) -> tuple[dict[Tensor, tuple[int, ...]], dict[Tensor,
     return orders, strides
 
 
-def _value(size: Size, step: dict[sym.Atom | None, int]) -> int:
+@lru_cache(maxsize=4096)
+def _value(size: Size, index: sym.Atom | None = None, at: int = 0) -> int:
+    """With `index` at `at`, and the others at zero."""
     # A dynamic size counts as two at least: a size of one would hide its place in the order.
     return int(
-        sym.substitute(size, lambda atom: step.get(atom, 0) if atom.op == "index" else max(atom.hint, 2))
+        sym.substitute(size, lambda atom: at * (atom is index) if atom.op == "index" else max(atom.hint, 2))
     )
 
 
 def _dense(tensor: Tensor, order: Sequence[int]) -> Strides:
     strides, stride = [0] * tensor.rank, 1
     for dim in reversed(order):
-        strides[dim], stride = stride, stride * max(_value(tensor.shape[dim], {}), 1)
+        strides[dim], stride = stride, stride * max(_value(tensor.shape[dim]), 1)
     return strides
 
 
 def _inherited(tensor: Map, fusion: Fusion, strides: dict[Tensor, Strides]) -> Strides:
     def weight(operand: Tensor) -> tuple[int, bool, bool]:
         fused = tensor in fusion.home and fusion.home.get(operand) is fusion.home[tensor]
-        return _value(operand.numel, {}) * (operand not in fusion.flow.constant), fused, operand.rank > 1
+        return _value(operand.numel) * (operand not in fusion.flow.constant), fused, operand.rank > 1
 
     read = max(tensor.reads, key=lambda read: weight(read.detail))
     result = [0.0] * tensor.rank
     for dim, variable in reversed(list(enumerate(variables(tensor.shape)))):
-        atom, extent = sym.as_atom(variable), _value(tensor.shape[dim], {})
+        atom, extent = sym.as_atom(variable), _value(tensor.shape[dim])
         moving = [
             (i, stride) for i, stride in zip(read.sizes, strides[read.detail]) if atom in sym.indices(i)
         ]
         for step in (1, max(extent - 1, 1)):
-            distance = sum((_value(i, {atom: step}) - _value(i, {})) * stride for i, stride in moving)
+            distance = sum((_value(i, atom, step) - _value(i)) * stride for i, stride in moving)
             result[dim] = result[dim] or abs(distance) / step
         if not result[dim] and read.detail.rank == tensor.rank and _is_gathered(read.sizes[dim]):
             result[dim] = strides[read.detail][dim]
         if not result[dim]:
             # Nothing in memory moves with it, so it goes just outside the next dimension.
-            result[dim] = (
-                result[dim + 1] * _value(tensor.shape[dim + 1], {}) if dim + 1 < tensor.rank else 0.5
-            )
+            result[dim] = result[dim + 1] * _value(tensor.shape[dim + 1]) if dim + 1 < tensor.rank else 0.5
     return result
 
 

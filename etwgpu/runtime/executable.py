@@ -167,7 +167,7 @@ class Executable:
             outputs=self.options.outputs if outputs is None else outputs,
             reach=tuple(sorted({**dict(self.options.reach), **reach}.items())),
         )
-        plan = cached_plan(self.graph, self.store.data, self.target, options)
+        plan = cached_plan(self.graph, self.store.data, self.target, options, self.device.compile)
         return Player(plan, self.store, self._counters)
 
 

@@ -1,7 +1,9 @@
 """The driver's hot paths through wgpu-py's cffi layer. No other file touches its internals."""
 
 import contextlib
+import copy
 import os
+import re
 import sys
 import time
 from collections.abc import Sequence
@@ -30,6 +32,16 @@ if KNOWN:
     ffi, lib, NULL = api.ffi, api.lib, api.ffi.NULL
     # The same functions as `lib`, but they raise wgpu's errors.
     checked = api.libf
+
+    def _parse_type(text: str) -> Any:
+        """For each type that it meets, cffi parses the names of all types again: a second in all."""
+        parser, words = copy.copy(ffi._parser), set(re.findall(r"\w+", text))
+        known = parser._declarations
+        parser._declarations = {key: known[key] for key in known if key.rpartition(" ")[2] in words}
+        return parser.parse_type_and_quals(text)[0]
+
+    if hasattr(getattr(ffi, "_parser", None), "_declarations"):
+        ffi._parser.parse_type = _parse_type
 
     class _Encoded(api.GPUCommandBuffer):  # type: ignore[misc]
         """wgpu-native 29 frees a command buffer only when it is submitted.

@@ -1,6 +1,7 @@
 """Keeps plans on disk, so that a model is planned once."""
 
 import contextlib
+import gc
 import hashlib
 import json
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import etwgpu.planner
+from etwgpu.planner import Ready
 from etwgpu.planner.plan import Options, Plan
 from etwgpu.runtime.plan_data import from_json, to_json
 from etwgpu.serialization.graph import Graph
@@ -41,10 +43,12 @@ def cache_dir() -> Path | None:
     )
 
 
-def cached_plan(graph: Graph, data: Data, target: Target, options: Options) -> Plan:
+def cached_plan(
+    graph: Graph, data: Data, target: Target, options: Options, ready: Ready | None = None
+) -> Plan:
     with _planning:
         if (folder := cache_dir()) is None:
-            return make_plan(graph, data, target, options)
+            return make_plan(graph, data, target, options, ready)
         path = folder / "plans" / _key(graph, target, options)
         # The checksum of zlib catches damage.
         with contextlib.suppress(OSError, zlib.error, ValueError, LookupError, TypeError):
@@ -58,7 +62,7 @@ def cached_plan(graph: Graph, data: Data, target: Target, options: Options) -> P
             return data(key)
 
         began = time.perf_counter()
-        plan = make_plan(graph, watched, target, options)
+        plan = make_plan(graph, watched, target, options, ready)
         if time.perf_counter() - began >= WORTH_SECONDS:
             entry = {"constants": _digests(read, data), "plan": to_json(plan)}
             with contextlib.suppress(OSError):
@@ -66,8 +70,15 @@ def cached_plan(graph: Graph, data: Data, target: Target, options: Options) -> P
         return plan
 
 
-def make_plan(graph: Graph, data: Data, target: Target, options: Options) -> Plan:
-    return etwgpu.planner.plan(graph, data, target, options)
+def make_plan(graph: Graph, data: Data, target: Target, options: Options, ready: Ready | None) -> Plan:
+    # Planning makes many objects that live on, and the collector would walk them again and again.
+    collecting = gc.isenabled()
+    try:
+        gc.disable()
+        return etwgpu.planner.plan(graph, data, target, options, ready)
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _digests(keys: Iterable[str], data: Data) -> dict[str, str]:

@@ -111,6 +111,10 @@ class Player:
         self._sized: tuple[Mapping[str, int], int] | None = None
         self._values: list[int] = []
         self._launches: list[Launch] = []
+        # The parameters go up with every call. That costs less than a write of their own when they change.
+        self._sizes: list[Piece] = []
+        # An interrupted call must not leave a state half changed.
+        self._divisible = not any(map(self._writes_state, self._sizing.stages))
 
     @property
     def gpu_bytes(self) -> int:
@@ -132,6 +136,7 @@ class Player:
                 self._resize(symbols, number)
             self.counters.dispatches += len(self._launches)
             uploads, incoming = self._inputs(inputs) if number == 0 else ([], [])
+            uploads += self._sizes
             work = Commands(self._clear if number == 0 else (), self._launches)
             if timings is not None:
                 self._send(
@@ -155,12 +160,12 @@ class Player:
     def close(self) -> None:
         """Calls in flight can still be collected."""
         self._buffers, self._private, self._slots, self._launches = {}, [], [], []
-        self._groups, self._bound, self._pipelines = {}, {}, {}
+        self._groups, self._bound, self._pipelines, self._sizes = {}, {}, {}, []
 
     def _send(self, pending: Pending, uploads: Sequence[Piece], work: Commands, extra: Commands) -> Pending:
         if self.plan.faults or not pending.downloads:
             pending.downloads.insert(0, (self._status, np.empty(16, np.uint8)))
-        slot = self._slots.pop() if self._slots else Slot(self.device)
+        slot = self._slots.pop() if self._slots else Slot(self.device, self._divisible)
         slot.send(uploads, pending.downloads, work, extra)
         self.counters.submits += 1
         pending.slot = slot
@@ -214,7 +219,7 @@ class Player:
         self._sized = None
         self._grow(values, preserve=number > 0)
         if self._sizing.params_bytes:
-            self._driver.write(self._params, 0, self._sizing.params(values))
+            self._sizes = [(self._params, self._sizing.params(values))]
         if number not in self._bound:
             self._bound[number] = [(*self._bind(step, offset), row) for step, row, offset in stage.steps]
         self._launches = [

@@ -1,5 +1,6 @@
 """Everything in a Plan that depends on the live sizes, worked out in one pass over a table."""
 
+import array
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from etwgpu.planner.plan import Dispatch, Plan, Port, Readback
 from etwgpu.runtime.driver import Bytes
 from etwgpu.serialization import sym
 from etwgpu.serialization.sym import Size, Sym
-from etwgpu.serialization.table import Evaluator, SizeTable
+from etwgpu.serialization.table import SizeTable, evaluator
 
 MAX_GROUPS = 65535
 # WebGPU binds a uniform at multiples of 256 bytes.
@@ -76,7 +77,7 @@ class Sizing:
             )
             for out in plan.outputs
         ]
-        self._evaluate = Evaluator(table.rows)
+        self._evaluate = evaluator(table.rows)
 
     def evaluate(self, symbols: Mapping[str, int], stage: Stage) -> list[int]:
         """The value of every row, if the stage can run at these sizes."""
@@ -89,14 +90,16 @@ class Sizing:
             raise Outgrown(symbols)
         return values
 
-    def params(self, values: Sequence[int]) -> NDArray[np.int32]:
+    def params(self, values: Sequence[int]) -> Bytes:
         """The contents of the parameter buffer."""
-        return clamp_i32([values[row] for row in self._params])[self._words]
+        return clamp_i32([values[row] for row in self._params]).take(self._words).view(np.uint8)
 
 
 def clamp_i32(values: Sequence[int]) -> NDArray[np.int32]:
-    # Floats hold integers of any size, and those in range exactly.
-    return np.array(values, np.float64).clip(-(2**31), 2**31 - 1).astype(np.int32)
+    try:
+        return np.frombuffer(array.array("i", values), np.int32)
+    except OverflowError:
+        return np.array([min(max(value, -(2**31)), 2**31 - 1) for value in values], np.int32)
 
 
 def grid(groups: int) -> tuple[int, int]:

@@ -9,6 +9,8 @@ from etwgpu.runtime.driver import DOWNLOAD, UPLOAD, Bytes, Commands, Copy, GPUBu
 
 # A GPU buffer, and the host memory that matches its first bytes.
 Piece = tuple[GPUBuffer, Bytes]
+# A submit costs about as much as encoding a third of this many dispatches.
+PART = 24
 
 
 def roomy(nbytes: int) -> int:
@@ -67,10 +69,13 @@ class _Lane:
 
 
 class Slot:
-    """Carries one call at a time. One that an exception interrupts is dropped, not reused."""
+    """Carries one call at a time. One that an exception interrupts is dropped, not reused.
 
-    def __init__(self, device: Device) -> None:
-        self._driver = device.driver
+    A `divisible` call may reach the GPU in several submits.
+    """
+
+    def __init__(self, device: Device, divisible: bool) -> None:
+        self._driver, self._divisible = device.driver, divisible
         self._up, self._down = _Lane(device, UPLOAD), _Lane(device, DOWNLOAD)
         self._last: Commands | None = None
         self._encoded: Any = None
@@ -84,16 +89,23 @@ class Slot:
         down.arrange(downloads)
         commands = Commands([*up.copies, *work.before], work.launches, down.copies)
         steady = self._last is None or self._last == commands
-        encoded = [self._encoded if steady and self._encoded is not None else driver.encode(commands)]
-        self._last, self._encoded = commands, None
-        if extra.before:
-            encoded.insert(0, driver.encode(Commands(extra.before)))
-        if extra.after:
-            encoded.append(driver.encode(Commands(extra.after)))
+        ahead, self._last, self._encoded = self._encoded, commands, None
         up.wait()
         for (buffer, offset), (_, data) in zip(up.places, uploads, strict=True):
             driver.put(buffer, offset, data)
         up.unmap()
+        encoded = [driver.encode(Commands(extra.before))] if extra.before else []
+        if steady and ahead is not None:
+            encoded.append(ahead)
+        else:
+            before, launches, after = commands
+            # The GPU starts on the first part while the next is encoded.
+            while self._divisible and len(launches) > PART * 3 // 2:
+                driver.submit([*encoded, driver.encode(Commands(before, launches[:PART]))])
+                encoded, before, launches = [], [], launches[PART:]
+            encoded.append(driver.encode(Commands(before, launches, after)))
+        if extra.after:
+            encoded.append(driver.encode(Commands(extra.after)))
         driver.submit(encoded)
         down.map()
         up.map()

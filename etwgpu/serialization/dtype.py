@@ -1,6 +1,7 @@
 """Element types."""
 
 import enum
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -24,15 +25,18 @@ class DType(enum.Enum):
     uint16 = 27
     uint32 = 28
 
+    # Enum's own hash is slow, and the planner takes it at every step.
+    __hash__ = object.__hash__
+
     def __str__(self) -> str:
         return self.name
 
-    @property
+    @cached_property
     def numpy(self) -> np.dtype[Any]:
         """The array type that holds these elements. NumPy has no bfloat16, so its bits stand in."""
         return np.dtype("uint16" if self is DType.bfloat16 else self.name)
 
-    @property
+    @cached_property
     def itemsize(self) -> int:
         return self.numpy.itemsize
 

@@ -56,19 +56,18 @@ Terms: TypeAlias = dict[Monomial, int]
 class Sym:
     """A polynomial with integer coefficients whose value lies in `lo..hi`."""
 
-    __slots__ = ("__weakref__", "digest", "hi", "indices", "lo", "terms")
+    __slots__ = ("__weakref__", "hi", "indices", "lo", "terms")
 
     terms: tuple[tuple[Monomial, int], ...]
     lo: int
     hi: int
     indices: frozenset[Atom]
-    digest: int
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other)) if isinstance(other, int | Sym) else NotImplemented
+        return _add(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     def __mul__(self, other: Size) -> Size:
-        return _multiply(self, other) if isinstance(other, int | Sym) else NotImplemented
+        return _multiply(self, other) if isinstance(other, _SIZES) else NotImplemented
 
     __radd__ = __add__
     __rmul__ = __and__ = __rand__ = __mul__
@@ -77,7 +76,7 @@ class Sym:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return self + -other if isinstance(other, int | Sym) else NotImplemented
+        return self + -other if isinstance(other, _SIZES) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
         return -self + other
@@ -100,10 +99,10 @@ class Sym:
         return mod(other, self)
 
     def __gt__(self, other: Size) -> Size:
-        return _positive(self - other) if isinstance(other, int | Sym) else NotImplemented
+        return _positive(self - other) if isinstance(other, _SIZES) else NotImplemented
 
     def __lt__(self, other: Size) -> Size:
-        return _positive(other - self) if isinstance(other, int | Sym) else NotImplemented
+        return _positive(other - self) if isinstance(other, _SIZES) else NotImplemented
 
     def __ge__(self, other: Size) -> Size:
         return self > other - 1
@@ -126,6 +125,8 @@ class Sym:
 
 
 Size: TypeAlias = int | Sym
+_SIZES = (int, Sym)
+_NO_ATOMS = frozenset[Atom]()
 
 
 # Construction
@@ -149,7 +150,7 @@ def _atom(
 
 
 def _digest(x: Size) -> int:
-    return x if isinstance(x, int) else x.digest
+    return x if isinstance(x, int) else hash(tuple((s, *(a.rank[0] for a in f)) for f, s in x.terms))
 
 
 def _order(term: tuple[Monomial, int]) -> tuple[int, list[tuple[int, int]]]:
@@ -158,23 +159,39 @@ def _order(term: tuple[Monomial, int]) -> tuple[int, list[tuple[int, int]]]:
 
 def polynomial(parts: Terms) -> Size:
     """The sum of `scale * factors` over `parts`."""
-    ordered = tuple(sorted((term for term in parts.items() if term[1]), key=_order))
+    ordered = [term for term in parts.items() if term[1]]
+    if len(ordered) > 1:
+        ordered.sort(key=_order)
     if not ordered or not ordered[0][0]:
         return int(ordered[0][1]) if ordered else 0
+    return _sym(tuple(ordered))
+
+
+def _sym(ordered: tuple[tuple[Monomial, int], ...]) -> Sym:
     made: Sym | None = _interned.get(ordered)
     if made is None:
-        made = _interned[ordered] = Sym()
-        made.terms, made.lo, made.hi = ordered, 0, 0
+        made, lo, hi, found = Sym(), 0, 0, _NO_ATOMS
         for factors, scale in ordered:
-            ends = [scale]
-            for atom in factors:
-                ends = [end * bound for end in ends for bound in (atom.lo, atom.hi)]
-                ends = [builtins.min(ends), builtins.max(ends)]
-            made.lo += ends[0]
-            made.hi += ends[-1]
-        made.indices = frozenset().union(*(a.indices for factors, _ in ordered for a in factors))
-        made.digest = hash(tuple((s, *(a.rank[0] for a in factors)) for factors, s in ordered))
+            least, most, own = _span(factors)
+            lo, hi = (
+                (lo + least * scale, hi + most * scale)
+                if scale > 0
+                else (lo + most * scale, hi + least * scale)
+            )
+            found = found | own if found else own
+        made.terms, made.lo, made.hi, made.indices = ordered, lo, hi, found
+        _interned[ordered] = made
     return made
+
+
+@_cached
+def _span(factors: Monomial) -> tuple[int, int, frozenset[Atom]]:
+    """The least and the greatest value of a product, and its indices."""
+    ends = [1]
+    for atom in factors:
+        ends = [end * bound for end in ends for bound in (atom.lo, atom.hi)]
+        ends = [builtins.min(ends), builtins.max(ends)]
+    return ends[0], ends[-1], _NO_ATOMS.union(*(atom.indices for atom in factors))
 
 
 def symbol(
@@ -186,6 +203,7 @@ def symbol(
     return _atom("symbol", (), lo, hi, name, hint, source)
 
 
+@_cached
 def index(name: str, extent: Size, source: Any = None) -> Size:
     """A variable in `range(extent)`."""
     return _atom("index", (extent,), 0, builtins.max(high(extent) - 1, 0), name, 0, source)
@@ -208,7 +226,7 @@ def terms(x: Size) -> Iterable[tuple[Monomial, int]]:
 
 def indices(x: Size) -> frozenset[Atom]:
     """The index variables in `x`."""
-    return frozenset() if isinstance(x, int) else x.indices
+    return _NO_ATOMS if isinstance(x, int) else x.indices
 
 
 @_cached
@@ -228,6 +246,7 @@ def as_atom(x: Size) -> Atom | None:
     return None
 
 
+@_cached
 def of(*factors: Atom) -> Size:
     return polynomial({factors: 1})
 
@@ -268,6 +287,7 @@ def _atom_ceiling(atom: Atom) -> Size:
     return atom.hi
 
 
+@_cached
 def never_negative(x: Size) -> bool:
     return low(x) >= 0 or (bool(indices(x)) and high(_ceiling(-x)) <= 0)
 
@@ -276,6 +296,7 @@ def _within(x: Size, limit: Size) -> bool:
     return never_negative(x) and never_negative(limit - 1 - x)
 
 
+@_cached
 def divides(divisor: int, x: Size) -> bool:
     """Whether `x` is a multiple of `divisor` for every value of its variables."""
     return all(scale % divisor == 0 for _, scale in terms(x))
@@ -285,6 +306,11 @@ def divides(divisor: int, x: Size) -> bool:
 
 
 def total(values: Iterable[Size]) -> Size:
+    return _add(*values)
+
+
+@_cached
+def _add(*values: Size) -> Size:
     parts: Terms = {}
     for value in values:
         for factors, scale in terms(value):
@@ -300,7 +326,9 @@ def product(values: Iterable[Size]) -> Size:
 
 
 @_cached
-def _multiply(a: Size, b: Size) -> Size:
+def _multiply(a: Sym, b: Size) -> Size:
+    if isinstance(b, int) and b and b.bit_length() < 64 and all(s.bit_length() < 960 for _, s in a.terms):
+        return _sym(tuple([(factors, scale * b) for factors, scale in a.terms]))
     parts: Terms = {}
     for (left, m), (right, n) in itertools.product(terms(a), terms(b)):
         fresh = (atom for atom in right if (atom.lo, atom.hi) != (0, 1) or atom not in left)
@@ -311,6 +339,7 @@ def _multiply(a: Size, b: Size) -> Size:
     return polynomial(parts)
 
 
+@_cached
 def _divide(x: Size, divisor: Size) -> tuple[Size, Size]:
     """`(q, r)` with `x == q * divisor + r`, where `q` takes every term that divides evenly."""
     lead, lead_scale = next(iter(terms(divisor)))
@@ -495,18 +524,26 @@ def substitute(x: Size, leaf: Callable[[Atom], Size], memo: dict[Atom, Size] | N
     if isinstance(x, int):
         return x
     known = {} if memo is None else memo
+    constant, summands = 0, []
+    for factors, scale in x.terms:
+        value: Size = scale
+        for atom in factors:
+            if atom not in known:
+                if atom.op in OPERATIONS:
+                    known[atom] = OPERATIONS[atom.op](*[substitute(a, leaf, known) for a in atom.args])
+                else:
+                    known[atom] = leaf(atom)
+            value = known[atom] if value == 1 else value * known[atom]
+        if isinstance(value, int):
+            constant += value
+        else:
+            summands.append(value)
+    if not summands:
+        return constant
+    return _add(constant, *summands) if constant or len(summands) > 1 else summands[0]
 
-    def replaced(atom: Atom) -> Size:
-        if atom not in known:
-            if atom.op in OPERATIONS:
-                known[atom] = OPERATIONS[atom.op](*(substitute(a, leaf, known) for a in atom.args))
-            else:
-                known[atom] = leaf(atom)
-        return known[atom]
 
-    return total(product(map(replaced, factors)) * scale for factors, scale in x.terms)
-
-
+@_cached
 def typical(x: Size) -> int:
     """The value of `x` with every symbol at its hint."""
     return x if isinstance(x, int) else evaluate(x, {})
@@ -517,6 +554,7 @@ def evaluate(x: Size, values: Mapping[str, int]) -> int:
     return int(substitute(x, lambda atom: values.get(atom.name, atom.hint)))
 
 
+@_cached
 def as_linear(x: Size) -> tuple[Atom, int, int] | None:
     """The symbol, scale and offset, if `x` is `symbol * scale + offset`."""
     offset, scale = dict(terms(x)).get((), 0), next(iter(terms(x)))[1]

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from etwgpu.serialization import sym
 from etwgpu.serialization.sym import Size
@@ -15,16 +15,16 @@ _ON_SIZES: Mapping[str, Callable[..., Size]] = {
     "mul": operator.mul,
     **sym.OPERATIONS,
 }
-_ON_INTS: Mapping[str, Callable[..., int]] = {
-    "add": operator.add,
-    "mul": operator.mul,
-    "floordiv": lambda a, b: a // b if b else 0,
-    "mod": lambda a, b: a % b if b else 0,
-    "min": min,
-    "max": max,
-    "positive": lambda a, _: int(a > 0),
-    "zero": lambda a, _: int(a == 0),
-    "where": lambda condition, a, b: a if condition else b,
+_PYTHON = {
+    "add": "{0} + {1}",
+    "mul": "{0} * {1}",
+    "floordiv": "{0} // {1} if {1} else 0",
+    "mod": "{0} % {1} if {1} else 0",
+    "min": "{0} if {0} < {1} else {1}",
+    "max": "{0} if {0} > {1} else {1}",
+    "positive": "1 if {0} > 0 else 0",
+    "zero": "0 if {0} else 1",
+    "where": "{1} if {0} else {2}",
 }
 
 
@@ -78,23 +78,19 @@ def rebuild(rows: Sequence[Row]) -> list[Size]:
     return sizes
 
 
-class Evaluator:
-    """Gives the value of every row. A symbol that has no value yet counts as its lower bound."""
+def evaluator(rows: Sequence[Row]) -> Callable[[Mapping[str, int]], list[int]]:
+    """A function that gives the value of every row. A symbol without a value counts as its lower bound.
 
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self._start = [args[0] if op == "const" else 0 for op, *args in rows]
-        self._symbols = [(n, *args[:2]) for n, (op, *args) in enumerate(rows) if op == "symbol"]
-        # A lone operand is taken twice, since `itemgetter` gives no tuple of one.
-        self._steps = [
-            (n, _ON_INTS[op], operator.itemgetter(*args, *args[: len(args) == 1]))
-            for n, (op, *args) in enumerate(rows)
-            if op in _ON_INTS
-        ]
-
-    def __call__(self, symbols: Mapping[str, int]) -> list[int]:
-        values = self._start.copy()
-        for n, name, least in self._symbols:
-            values[n] = symbols.get(name, least)
-        for n, function, operands in self._steps:
-            values[n] = function(*operands(values))
-        return values
+    It is compiled, since a model has a thousand rows. Only integers get into its text, and no name.
+    """
+    texts: list[str] = []
+    lines = ["def evaluate(symbols):"]
+    for n, (op, *args) in enumerate(rows):
+        texts.append(f"({args[0]:d})" if op == "const" else f"v{n}")
+        if op == "symbol":
+            lines.append(f"v{n} = symbols.get(rows[{n}][1], {args[1]:d})")
+        elif op != "const":
+            lines.append(f"v{n} = " + _PYTHON[op].format(*(texts[arg] for arg in args)))
+    scope: dict[str, Any] = {"rows": rows}
+    exec("\n    ".join([*lines, f"return [{', '.join(texts)}]"]), scope)
+    return cast(Callable[[Mapping[str, int]], list[int]], scope["evaluate"])

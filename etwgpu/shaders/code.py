@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import struct
-from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -87,21 +86,27 @@ class Code:
     def __init__(self, module: Module) -> None:
         self.module = module
         self._lines: list[str] = []
-        self._names: ChainMap[Any, str] = ChainMap()
+        self._names: dict[Any, str] = {}
+        self._depth = 1
+        # By its name: the text of each load, its words, and whether it is outside every block.
+        self.loads: dict[str, tuple[str, int, bool]] = {}
         self._branches: dict[Expr, list[Expr]] = {}
 
     def text(self) -> str:
         return "\n".join(self._lines)
 
     def line(self, text: str) -> None:
-        self._lines.append("    " * len(self._names.maps) + text)
+        self._lines.append("    " * self._depth + text)
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line(header + " {")
-        self._names = self._names.new_child()
+        outer, self._depth = len(self._names), self._depth + 1
         yield
-        self._names = self._names.parents
+        # What the block named ends with it.
+        while len(self._names) > outer:
+            self._names.popitem()
+        self._depth -= 1
         self.line("}")
 
     def let(self, text: str) -> str:
@@ -266,15 +271,20 @@ class Code:
         if width is None:
             return None
         at = self.index(sym.floordiv(byte, 4 * width))
-        loaded, first = self.let(f"{self.module.accessor(place, 'load', width)}({at})"), offset // 4 % width
+        loaded, first = self._fetch(place, width, at), offset // 4 % width
         return loaded if width == count else f"{loaded}.{'xyzw'[first : first + count]}", offset % 4
+
+    def _fetch(self, place: Storage, width: int, at: str) -> str:
+        name = self.let(text := f"{self.module.accessor(place, 'load', width)}({at})")
+        self.loads.setdefault(name, (text, width, self._depth == 1))
+        return name
 
     def _load(self, place: Storage, flat: Size) -> str:
         dtype, itemsize = place.dtype, place.dtype.itemsize
         found = self.words(place, flat * itemsize, max(itemsize // 4, 1))
         if found is None:
             at, shift = self.lane(flat, itemsize)
-            return self._call("unpack", dtype, [f"{self.module.accessor(place, 'load')}({at}) >> {shift}"])
+            return self._call("unpack", dtype, [f"{self._fetch(place, 1, at)} >> {shift}"])
         word, offset = found
         if itemsize >= 4:
             return self.let(f"bitcast<{register(dtype)}>({word})")

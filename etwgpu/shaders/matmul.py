@@ -13,17 +13,16 @@ from etwgpu.ops.primitives import Matmul
 from etwgpu.serialization import sym
 from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.sym import Size
-from etwgpu.shaders import gemv, tiles
-from etwgpu.shaders.code import register, suffix, variable
+from etwgpu.shaders import gemv, routes, tiles
+from etwgpu.shaders.code import Code, register, suffix, variable
 from etwgpu.shaders.job import Job, Kernel, generates
 from etwgpu.shaders.maps import each_element, lanes_of
 from etwgpu.shaders.module import Module
-from etwgpu.shaders.storage import Storage
+from etwgpu.shaders.storage import WORDS, Storage
 from etwgpu.shaders.tiles import Tile
 from etwgpu.shaders.words import word
 
-# Each route is a shader to compile, so one serves sizes that differ by this factor.
-ROUTE_SPAN = 8
+_PLACE = ("batch", "line", "step", "term")
 
 
 @generates(Matmul, epilogue=True)
@@ -63,19 +62,36 @@ def _term_type(root: Matmul, job: Job) -> DType:
 def _routes(root: Matmul, job: Job, floor: int) -> list[tuple[Tile, int, str]]:
     """Tiles for row counts above `floor`, each with the largest count that it serves, and its problem."""
     *batch, rows, columns = root.shape
-    most, usual = sym.high(rows), max(sym.typical(rows), 1)
-    count, n, k = map(sym.typical, (sym.product(batch), columns, root.a.shape[-1]))
+    count, usual, n, k = map(sym.typical, (sym.product(batch), rows, columns, root.a.shape[-1]))
     terms, n = _term_type(root, job), max(n, job.columns)
-    routes: list[tuple[Tile, int, str]] = []
-    samples = [usual * ROUTE_SPAN**power // ROUTE_SPAN for power in range(4)]
-    samples = [m for m in samples if max(floor, 15) < m <= most or m == usual > floor] or [min(most, 32)]
-    for m in samples if floor < most else ():
-        found = tiles.candidates(job.target, job.around.split, count, m, n, k, terms.itemsize)
-        tile = job.choose(f"matmul {terms} {count}x{m}x{n}x{k}", found)
-        if routes and routes[-1][0] == tile:
-            routes.pop()
-        routes.append((tile, most if m == samples[-1] else m * 3, job.problem))
-    return routes
+    product = tiles.Product(count, max(usual, 1), n, k, terms.itemsize)
+    found = []
+    for route in routes.cover(job.target, job.around.split, product, floor, sym.high(rows)):
+        tile = job.choose(f"matmul {terms} {count}x{route.name}x{n}x{k}", route.tiles)
+        found.append((tile, route.ceiling, job.problem))
+    return found
+
+
+def _declare_loader(module: Module, name: str, words: list[Expr]) -> str:
+    """Declares `load_{name}`, and `unpack_{name}`, which turns its result into `words`. Gives that type.
+
+    Narrow weights are held as they come from memory. Widening them at once would wait for the load.
+    """
+    code, place = Code(module), ", ".join(f"{index}: i32" for index in _PLACE)
+    result = f"vec4u({', '.join(code.values(words))})"
+    first, kind, fetched, second = code.text(), "vec4u", result, "    return held;"
+    lanes = [
+        f"{load}{f'[{n}]' * (width > 1)}" for load, (_, width, _) in code.loads.items() for n in range(width)
+    ]
+    if 0 < len(lanes) < 4 and all(always for *_, always in code.loads.values()):
+        kind, second, start = f"array<u32, {len(lanes)}>", f"{first}\n    return {result};", 0
+        fetched = f"{kind}({', '.join(lanes)})"
+        for text, width, _ in code.loads.values():
+            parts = ", ".join(f"held[{start + n}]" for n in range(width))
+            second, start = second.replace(f"= {text};", f"= {WORDS[width]}({parts});"), start + width
+    module.declare(f"fn load_{name}({place}) -> {kind} {{\n{first}\n    return {fetched};\n}}")
+    module.declare(f"fn unpack_{name}({place}, held: {kind}) -> vec4u {{\n{second}\n}}")
+    return kind
 
 
 def _tiled(root: Matmul, job: Job, tile: Tile, floor: int, ceiling: int) -> list[Kernel]:
@@ -87,28 +103,28 @@ def _tiled(root: Matmul, job: Job, tile: Tile, floor: int, ceiling: int) -> list
     steps = sym.ceil_div(depth, tile.k * pack)
     down, across = sym.ceil_div(rows, tile.m), sym.ceil_div(columns, tile.n)
     share = sym.ceil_div(steps, tile.parts)
-    job.limit_loops(sym.where(when, share * (tile.k // 4 + 2), 0))
+    job.limit_loops(sym.where(when, share * (tile.k // 4 + 2 if tile.staged else 1), 0))
     module = Module(job, tile.threads, batches * down * across * tile.parts, when)
     vector = f"vec4<{register(root.dtype)}>"
-    module.declare(f"var<workgroup> stage: array<vec4u, {tile.vectors}>;")
+    if tile.staged:
+        module.declare(f"var<workgroup> stage: array<vec4u, {tile.vectors}>;")
 
-    def loader(name: str, side: Size, deep: bool, element: Callable[[Index, Size, Size], Expr]) -> None:
+    def loader(name: str, side: Size, deep: bool, element: Callable[[Index, Size, Size], Expr]) -> str:
         """Four words of one row if `deep`, else one word of four rows. Terms past the end are zero."""
         lines, terms = (side, tile.k // 4) if deep else (sym.ceil_div(side, 4), tile.k)
-        extents: dict[str, Any] = {"batch": batches, "line": lines, "step": steps, "term": terms}
-        with module.function(name, returns="vec4u", **extents) as (code, (b, line, step, term)):
-            at, found = shapes.unflatten(b, batch), []
-            for i, first in ((line, term * 4 + n) if deep else (line * 4 + n, term) for n in range(4)):
-                ks = [(step * tile.k + first) * pack + n for n in range(pack)]
-                values = [
-                    expr.branch((i < side) * (k < depth), element(at, i, k).to(root.dtype), 0) for k in ks
-                ]
-                found.append(word(values, term_type))
-            code.line(f"return vec4u({', '.join(code.values(found))});")
+        b, line, step, term = map(sym.index, _PLACE, (batches, lines, steps, terms))
+        at, found = shapes.unflatten(b, batch), []
+        for i, first in ((line, term * 4 + n) if deep else (line * 4 + n, term) for n in range(4)):
+            ks = [(step * tile.k + first) * pack + n for n in range(pack)]
+            values = [expr.branch((i < side) * (k < depth), element(at, i, k).to(root.dtype), 0) for k in ks]
+            found.append(word(values, term_type))
+        return _declare_loader(module, name, found)
 
     deep_a, deep_b = (pack > 1 or gemv.along_depth(job, root, operand) for operand in (0, 1))
-    loader("load_a", rows, deep_a, lambda at, i, k: job.read(root.a, (*at, i, k)))
-    loader("load_b", columns, deep_b, lambda at, j, k: job.read(root.b, (*at, k, j)))
+    held = {
+        "a": loader("a", rows, deep_a, lambda at, i, k: job.read(root.a, (*at, i, k))),
+        "b": loader("b", columns, deep_b, lambda at, j, k: job.read(root.b, (*at, k, j))),
+    }
 
     # Rows that the route never sees take no room.
     partial = Storage.of(root.dtype, (tile.parts, *batch, sym.min(rows, ceiling), columns), job.target)
@@ -129,9 +145,9 @@ def _tiled(root: Matmul, job: Job, tile: Tile, floor: int, ceiling: int) -> list
         ("b", tile.n, deep_b, columns, tile.pitch(tile.m) * tile.k // 4),
     ]
     kernel = module.fill(
-        f"matmul {suffix(term_type)} {tile}", "matmul.wgsl", 2 * root.numel * depth,
-        tile=tile, terms=suffix(term_type), vector=vector, width=width,
-        operands=operands, deep_a=deep_a, deep_b=deep_b, **sizes,
+        f"matmul {suffix(term_type)} {tile}", "matmul.wgsl" if tile.staged else "direct.wgsl",
+        2 * root.numel * depth, tile=tile, terms=suffix(term_type), vector=vector, width=width,
+        operands=operands, held=held, always=sym.low(steps) > 0, deep_a=deep_a, deep_b=deep_b, **sizes,
     )  # fmt: skip
     if tile.parts == 1:
         return [kernel]

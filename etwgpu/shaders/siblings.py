@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 
 from etwgpu.serialization import sym
 from etwgpu.shaders.job import Kernel
@@ -13,11 +14,17 @@ MAX_GROUPS = 1024
 MAX_TILES = 256
 MAX_PARTS = 16
 # Text takes time to compile, and a kernel that is merged can no longer share a shader with its like.
-MAX_TEXT = 200_000
+MAX_TEXT = 600_000
 
 _FUNCTION = re.compile(r"^fn (\w+)", re.MULTILINE)
 _ARRAY = re.compile(r"var<workgroup> (\w+): array<([\w<>]+), (\d+)>;")
 _OUTER = re.compile(r"\bt(\d+)_([a-z]+)(\d)\b|\bsizes\[(\d+)\]\.([xyzw])")
+
+
+def _has_partners(product: Kernel) -> bool:
+    """Whether other products share its left operand. Its tile was then chosen for all of them at once."""
+    job = product.module.job
+    return job.columns > sym.typical(job.space[-1])
 
 
 def _family(kernel: Kernel) -> str | None:
@@ -26,8 +33,15 @@ def _family(kernel: Kernel) -> str | None:
     if kind in ("map", "scatter", "reduce") or kernel.label == "matmul sum":
         return "light" if sym.low(module.groups) <= MAX_GROUPS else None
     if kind == "matmul" and not module.job.target.software:
-        return kernel.label.partition("/")[0] if sym.typical(module.groups) <= MAX_TILES else None
+        few = sym.typical(module.groups) <= MAX_TILES
+        return kernel.label.partition("/")[0] if few or _has_partners(kernel) else None
     return kind if kind == "gemv" else None
+
+
+def stays_alone(kernel: Kernel) -> bool:
+    """A guess, made before its neighbours are known."""
+    family = _family(kernel)
+    return family is None or (family.startswith("matmul") and not _has_partners(kernel))
 
 
 def _is_loose(kernel: Kernel) -> bool:
@@ -37,14 +51,14 @@ def _is_loose(kernel: Kernel) -> bool:
 
 def fit_together(kernels: Sequence[Kernel]) -> bool:
     first, target = kernels[0], kernels[0].module.job.target
-    if len(kernels) > MAX_PARTS or _family(first) is None:
+    alike = all(k.module.when == first.module.when and _family(k) == _family(first) for k in kernels)
+    if not alike or len(kernels) > MAX_PARTS or _family(first) is None:
         return False
     threads = max(kernel.module.threads for kernel in kernels)
     arrays = {found for kernel in kernels for found in _ARRAY.findall(kernel.source)}
     shared = sum(int(count) * 4 * int(kind[3] if kind.startswith("vec") else 1) for _, kind, count in arrays)
     return (
-        all(_family(k) == _family(first) and k.module.when == first.module.when for k in kernels)
-        and all(k.module.threads == threads or _is_loose(k) for k in kernels)
+        all(k.module.threads == threads or _is_loose(k) for k in kernels)
         and sum(storage.pages for storage in {s for k in kernels for s in k.storages}) <= target.max_bindings
         and shared <= target.max_workgroup_bytes
         and sum(len(kernel.source) for kernel in kernels) <= MAX_TEXT
@@ -75,16 +89,25 @@ def _adopted(kernel: Kernel, module: Module, suffix: str) -> str:
     own = kernel.module
     start = f"let thread_number = u32(thread);\n    if (group >= {own.size(own.groups)}) {{ return; }}"
     text = "\n".join([*own.declarations, f"fn run(group: i32, thread: i32) {{\n    {start}\n{own.body}\n}}"])
-    names = {name: name + suffix for name in _FUNCTION.findall(text)}
+    arrays, (first, *pieces) = _renamed(text, suffix)
+    for array in arrays:
+        module.declare(array)
+    parts = [first]
+    for storage, kind, width, vector, lane, after in zip(*[iter(pieces)] * 6):
+        if storage:
+            parts += module.accessor(kernel.storages[int(storage)], kind, int(width)), after
+        else:
+            parts += module.size(kernel.params[4 * int(vector) + "xyzw".index(lane)]), after
+    return "".join(parts)
+
+
+@lru_cache(maxsize=128)
+def _renamed(text: str, suffix: str) -> tuple[list[str], list[str]]:
+    """The declarations of its arrays, and the rest, split at each use of a binding."""
+    names, arrays = {name: name + suffix for name in _FUNCTION.findall(text)}, []
     # A workgroup runs one kernel only, so equal arrays can be one. More memory would mean fewer workgroups.
     for name, kind, count in _ARRAY.findall(text):
         names[name] = re.sub(r"\W", "", f"{name}_{kind}_{count}")
-        module.declare(f"var<workgroup> {names[name]}: array<{kind}, {count}>;")
+        arrays.append(f"var<workgroup> {names[name]}: array<{kind}, {count}>;")
     text = re.sub(rf"\b({'|'.join(names)})\b", lambda match: names[match[1]], _ARRAY.sub("", text))
-
-    def outer(match: re.Match[str]) -> str:
-        if match[1]:
-            return module.accessor(kernel.storages[int(match[1])], match[2], int(match[3]))
-        return module.size(kernel.params[4 * int(match[4]) + "xyzw".index(match[5])])
-
-    return _OUTER.sub(outer, text)
+    return arrays, _OUTER.split(text)

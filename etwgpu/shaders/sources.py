@@ -13,6 +13,8 @@ _templates = jinja2.Environment(
     loader=jinja2.FileSystemLoader(_FOLDER / "templates"),
     line_statement_prefix="#",
     undefined=jinja2.StrictUndefined,
+    optimized=False,
+    auto_reload=False,
 )
 
 
@@ -27,7 +29,8 @@ def library() -> dict[str, str]:
 def called_by(text: str) -> list[str]:
     """The library functions that `text` needs, directly or not."""
     found: dict[str, str] = {}
-    pending = [text]
+    # An unrolled loop repeats its lines.
+    pending = ["\n".join(dict.fromkeys(text.splitlines()))]
     while pending:
         for name in dict.fromkeys(_CALL.findall(pending.pop())):
             if name in library() and name not in found:

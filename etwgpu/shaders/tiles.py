@@ -1,8 +1,8 @@
 """How a matrix product is cut into tiles, and which cut is fastest for a size."""
 
-import itertools
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 from etwgpu.shaders.target import Target
 
@@ -24,6 +24,11 @@ class Tile:
     parts: int = 1
     # With two buffers a step needs one barrier instead of two.
     buffers: int = 1
+    # Whether a thread transposes what it loads, so that a vector of the stage is one term of four rows.
+    # Fewer registers then hold operands. Each thread must load whole blocks of four rows.
+    turns: bool = False
+    # Without a stage, each thread loads its own operands, in plain 32-bit terms.
+    staged: bool = True
     unroll: bool = True
     lanes: int = 8
     # How many terms a float16 sum takes before it moves to float32.
@@ -51,43 +56,85 @@ class Tile:
         return max(self.stage * self.buffers, self.m * self.n // 4 * self.slices * (self.slices > 1))
 
 
-# Each with its measured time on an H200, over that of its multiply-adds alone: in float32, and in float16.
-_SHAPES = {
-    Tile(128, 128, 32, 8, 8): (1.3, 2.15),
-    Tile(128, 128, 16, 8, 8, buffers=2): (1.32, 2.8),
-    Tile(128, 128, 8, 8, 8): (1.55, 2.4),
-    Tile(128, 64, 16, 8, 4, buffers=2): (1.54, 2.1),
-    Tile(64, 64, 16, 8, 4): (1.72, 2.2),
-    Tile(64, 64, 32): (1.75, 2.04),
-    Tile(128, 32, 16, 8, 4): (1.75, 2.15),
-    Tile(32, 64, 32, slices=2): (2.05, 2.7),
-    Tile(32, 32, 32, slices=4): (2.3, 2.8),
-    Tile(16, 32, 64, slices=8): (2.7, 3.5),
-    Tile(16, 16, 64, slices=8): (3.3, 3.9),
+class Costs(NamedTuple):
+    """Cycles, fitted to the products of seven networks on an H200."""
+
+    # The time of the multiply-adds, over that at the GPU's peak.
+    slowness: float
+    # For each step, however many workgroups a core has.
+    wait: float
+    # For each result.
+    finish: float
+
+
+_WORDS = {
+    Tile(128, 128, 32, 8, 8, turns=True): Costs(1.28, 850, 0.46),
+    Tile(64, 64, 16, 8, 8, turns=True): Costs(1.37, 950, 0.25),
+    Tile(64, 64, 32): Costs(1.8, 480, 0.16),
+    Tile(128, 32, 16, 8, 4): Costs(1.87, 500, 0.22),
+    Tile(32, 64, 32, slices=2): Costs(2.04, 370, 0.17),
+    Tile(32, 32, 64, slices=4): Costs(2.23, 345, 0.56),
+    Tile(32, 32, 32, slices=4): Costs(2.34, 310, 0.45),
+    Tile(16, 16, 64, slices=8): Costs(3.0, 300, 1.63),
+}
+# The last is not measured in float16, but scaled from float32.
+_HALVES = {
+    Tile(128, 128, 32, 8, 8, turns=True): Costs(1.76, 850, 0.35),
+    Tile(64, 64, 32, 8, 4, turns=True): Costs(1.97, 540, 0.43),
+    Tile(64, 64, 32): Costs(2.17, 180, 0.14),
+    Tile(128, 32, 16, 8, 4): Costs(2.75, 300, 0.19),
+    Tile(32, 64, 32, slices=2): Costs(2.84, 225, 0.15),
+    Tile(32, 32, 32, slices=4): Costs(3.36, 280, 0.39),
+    Tile(16, 16, 64, slices=8): Costs(4.3, 270, 1.63),
 }
 # A driver on the CPU spends its time compiling, which a small tile keeps short.
 _SOFTWARE = Tile(32, 32, 16, unroll=False)
+# That of a browser takes several times as long over a shader with a barrier.
+_SOFTWARE_IN_BROWSER = Tile(32, 32, 4, staged=False)
 CORES = 132
 
 
-def _cycles(tile: Tile, slowness: float, batch: int, m: int, n: int, k: int) -> float:
-    """A model of the time on a large GPU."""
-    groups = batch * -(-m // tile.m) * -(-n // tile.n) * tile.parts
-    steps = -(-k // (tile.k * tile.parts))
-    work = tile.m * tile.n * tile.k / 128 * slowness
-    second = 5000 + batch * m * n * tile.parts / 200 if tile.parts > 1 else 0
-    return (steps + 16 / tile.k) * (-(-groups // CORES) * work + 400) + second
+@dataclass(frozen=True)
+class Product:
+    """`batch` products of `m` by `k` and `k` by `n`, with terms of `itemsize` bytes."""
+
+    batch: int
+    m: int
+    n: int
+    k: int
+    itemsize: int
+
+    @property
+    def words(self) -> int:
+        return -(-self.k * self.itemsize // 4)
+
+    def cycles(self, tile: Tile, costs: Costs) -> float:
+        """A model of the time on a large GPU."""
+        groups = self.batch * -(-self.m // tile.m) * -(-self.n // tile.n) * tile.parts
+        steps = -(-self.words // (tile.k * tile.parts))
+        each = tile.m * tile.n * (steps * tile.k / 128 * costs.slowness + costs.finish)
+        second = 5000 + self.batch * self.m * self.n * (tile.parts + 2) / 800 if tile.parts > 1 else 0
+        return -(-groups // CORES) * each + (steps + 15) * costs.wait + second
+
+
+@cache
+def _tiles(target: Target, halves: bool) -> list[tuple[Tile, Costs]]:
+    return [
+        (replace(tile, parts=parts), costs)
+        for tile, costs in (_HALVES if halves else _WORDS).items()
+        if tile.vectors * 16 <= target.max_workgroup_bytes
+        for parts in (1, 2, 3, 4, 6, 8, 12, 16)
+    ]
 
 
 @lru_cache(maxsize=1024)
-def candidates(target: Target, split: bool, batch: int, m: int, n: int, k: int, itemsize: int) -> list[Tile]:
-    """The tiles that the device can run, the most promising first."""
-    k = -(-k * itemsize // 4)
+def candidates(target: Target, split: bool, product: Product) -> dict[Tile, float]:
+    """The tiles that the device can run, each with its modelled time."""
     if target.software:
-        return [replace(_SOFTWARE, parts=-(-k // 2**17) or 1)]
-    fitting = [tile for tile in _SHAPES if tile.vectors * 16 <= target.max_workgroup_bytes]
-    counts = [parts for parts in (1, 2, 3, 4, 6, 8, 12, 16) if parts == 1 or (split and k >= 64 * parts)]
-    tiles = {
-        replace(t, parts=parts): _SHAPES[t][itemsize == 2] for t, parts in itertools.product(fitting, counts)
+        tile = _SOFTWARE_IN_BROWSER if target.browser else _SOFTWARE
+        return {replace(tile, parts=-(-product.words // 2**17) or 1): 1.0}
+    return {
+        tile: product.cycles(tile, costs)
+        for tile, costs in _tiles(target, product.itemsize == 2)
+        if tile.parts == 1 or (split and product.words >= 64 * tile.parts)
     }
-    return sorted(tiles, key=lambda tile: _cycles(tile, tiles[tile], batch, m, n, k))[:8]

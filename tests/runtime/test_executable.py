@@ -31,7 +31,9 @@ def executable(monkeypatch):
     monkeypatch.setenv("ETWGPU_CACHE", "off")
 
     def make(planner, graph=None, data=None):
-        monkeypatch.setattr(plan_cache, "make_plan", lambda graph, data, _, options: planner(data, options))
+        monkeypatch.setattr(
+            plan_cache, "make_plan", lambda graph, data, _, options, ready: planner(data, options)
+        )
         return Executable(graph or vector_graph(), Store(get_device(), lambda key: memoryview(data[key])))
 
     return make

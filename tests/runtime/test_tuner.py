@@ -31,7 +31,7 @@ def race(export, etwgpu_load, monkeypatch, tmp_path):
         return {problem: 0.5 ** len(timed) for problem in times(*args)}
 
     def race(*candidates):
-        monkeypatch.setattr(tiles, "candidates", lambda *_: list(candidates))
+        monkeypatch.setattr(tiles, "candidates", lambda *_: dict.fromkeys(candidates, 1.0))
         program = etwgpu_load(file, tune=True)
         torch.testing.assert_close(program(x), expected)
         return " ".join(step.label for step in program.method().sole_executable.plan.steps), len(timed)

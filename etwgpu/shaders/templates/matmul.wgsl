@@ -20,13 +20,19 @@
 #   endfor
 # endfor
 
-    // The stage holds blocks of four rows by four terms, as four vectors that lie as in memory.
-    // Rows past the edge repeat the last one, and their results are dropped.
+    // The stage holds blocks of four rows by four terms, as four vectors that lie as in memory, unless
+    // the tile turns them. Rows past the edge repeat the last one, and their results are dropped.
 # for name, side, deep, extent, base in operands
 #   for n in range(0, side * quads, tile.threads)
 #     set id, per = name ~ n, quads if deep else side // 4
     let slot_{{ id }} = (thread_number + {{ n }}u) % {{ side * quads }}u;
-#     if deep
+#     if deep and tile.turns
+#       set nth = n // tile.threads
+    let term_{{ id }} = i32(thread_number % {{ per }}u);
+    let block_{{ id }} = i32(thread_number / {{ per }}u) + {{ nth // 4 * tile.threads // per }};
+    let line_{{ id }} = min(first_{{ name }} + block_{{ id }} * 4 + {{ nth % 4 }}, {{ size(extent - 1) }});
+    let home_{{ id }} = {{ base + nth % 4 * (side // 4 + 1) }} + term_{{ id }} * {{ tile.pitch(side) }} + block_{{ id }};
+#     elif deep
     let term_{{ id }} = i32((thread_number + {{ n % per }}u) % {{ per }}u);
     let line_{{ id }} = min(first_{{ name }} + i32(slot_{{ id }} / {{ per }}u), {{ size(extent - 1) }});
     let home_{{ id }} = {{ base }} + term_{{ id }} * {{ tile.pitch(side) }}
@@ -37,26 +43,24 @@
     let home_{{ id }} = {{ base }} + term_{{ id }} / 4 * {{ tile.pitch(side) }}
         + term_{{ id }} % 4 * {{ side // 4 + 1 }} + i32(slot_{{ id }} % {{ per }}u);
 #     endif
-    var next_{{ id }}: vec4u;
+    var next_{{ id }}: {{ held[name] }};
 #   endfor
 # endfor
 
 # macro fetch(step)
-        if ({{ step }} < stop) {
 #   for name, side, deep, extent, base in operands
 #     for n in range(0, side * quads, tile.threads)
-            next_{{ name ~ n }} = load_{{ name }}(batch, line_{{ name ~ n }}, {{ step }}, term_{{ name ~ n }});
+        next_{{ name ~ n }} = load_{{ name }}(batch, line_{{ name ~ n }}, {{ step }}, term_{{ name ~ n }});
 #     endfor
 #   endfor
-        }
 # endmacro
 
-{% macro term(name, deep, line, k) %}{% set word = name ~ "%d[%d]" % ((line, k) if deep else (line - line % 4 + k, line % 4)) %}{{ "vec2<f16>(unpack2x16float(%s))" % word if terms == "f16" else word }}{% endmacro %}
+{% macro term(name, deep, line, k) %}{% set word = name ~ "%d[%d]" % ((line, k) if deep and not tile.turns else (line - line % 4 + k, line % 4)) %}{{ "vec2<f16>(unpack2x16float(%s))" % word if terms == "f16" else word }}{% endmacro %}
 
-# macro multiply(quad)
+# set multiply
 #   for name, side, deep, extent, base in operands
 #     set blocks, threads, own = (tile.tm // 4, tall, "y") if name == "a" else (tile.tn // 4, wide, "x")
-            let from_{{ name }} = side + {{ base }} + ({{ quad }} + slice) * {{ tile.pitch(side) }} + {{ own }};
+            let from_{{ name }} = side + {{ base }} + (quad + slice) * {{ tile.pitch(side) }} + {{ own }};
 #     for n in range(4 * blocks)
             let {{ name ~ n }} = bitcast<{{ "vec4u" if terms in ("f16", "i8") else vector }}>(stage[from_{{ name }} + {{ n % 4 * (side // 4 + 1) + n // 4 * threads }}]);
 #     endfor
@@ -70,8 +74,8 @@
 #       endfor
 #     endfor
 #   endfor
-#   for i in range(tile.tm)
-#     for k in range(4)
+#   for k in range(4)
+#     for i in range(tile.tm)
 #       set a = "row%d_%d" % (i, k)
             let {{ a }} = {{ term("a", deep_a, i, k) }};
 #       for j in range(0, tile.tn, 1 if terms == "f16" else 4)
@@ -88,7 +92,7 @@
 #       endfor
 #     endfor
 #   endfor
-# endmacro
+# endset
 
 # macro deliver(row, column, value)
 #   if width == 4
@@ -103,47 +107,73 @@
 #   endif
 # endmacro
 
+# if always
+    // Outside any branch, this lets the loop reuse its divisions of a row's number.
+{{ fetch("min(start, %s)" % size(steps - 1)) }}
+# else
+    if (start < stop) {
 {{ fetch("start") }}
+    }
+# endif
+# if terms == "f16"
+#   set run = [tile.terms * tile.slices // tile.k, 1] | max
+    // A float16 sum loses digits as it grows, so it moves to float32 after each run of steps.
+    for (var first = start; first < stop; first += {{ run }}) {
+    for (var step = first; step < min(first + {{ run }}, stop); step++) {
+# else
     for (var step = start; step < stop; step++) {
+# endif
         let side = (step & {{ tile.buffers - 1 }}) * {{ tile.stage }};
 # for name, side, deep, extent, base in operands
 #   for n in range(0, side * quads, tile.threads)
-#     if n + tile.threads > side * quads
-        if (thread < {{ side * quads - n }}) { stage[side + home_{{ name ~ n }}] = next_{{ name ~ n }}; }
+        let now_{{ name ~ n }} = unpack_{{ name }}(batch, line_{{ name ~ n }}, step, term_{{ name ~ n }}, next_{{ name ~ n }});
+#   endfor
+#   for n in range(0, side * quads, tile.threads)
+#     if deep and tile.turns
+#       set first = n - n % (4 * tile.threads)
+        stage[side + home_{{ name ~ n }}] = vec4u({% for row in range(4) %}now_{{ name ~ (first + row * tile.threads) }}[{{ (n - first) // tile.threads }}], {% endfor %});
+#     elif n + tile.threads > side * quads
+        if (thread < {{ side * quads - n }}) { stage[side + home_{{ name ~ n }}] = now_{{ name ~ n }}; }
 #     else
-        stage[side + home_{{ name ~ n }}] = next_{{ name ~ n }};
+        stage[side + home_{{ name ~ n }}] = now_{{ name ~ n }};
 #     endif
 #   endfor
 # endfor
         workgroupBarrier();
-        // The next step's loads are under way while this one multiplies.
+        // The next step's loads are under way while this one multiplies. In float16, loading the last
+        // step twice is faster than a branch.
+# if terms == "f16"
+{{ fetch("min(step + 1, stop - 1)") }}
+# else
+        if (step + 1 < stop) {
 {{ fetch("step + 1") }}
+        }
+# endif
 # if tile.unroll
 #   for quad in range(0, quads, tile.slices)
         {
-{{ multiply(quad) }}
+            let quad = {{ quad }};
+{{ multiply }}
         }
 #   endfor
 # else
         for (var quad = 0; quad < {{ quads }}; quad += {{ tile.slices }}) {
-{{ multiply("quad") }}
-        }
-# endif
-# if terms == "f16"
-        // A float16 sum loses digits as it grows, so it moves to float32 now and then.
-        if (((step + 1) & {{ [tile.terms * tile.slices // tile.k, 1] | max - 1 }}) == 0 || step + 1 == stop) {
-#   for i in range(tile.tm)
-#     for j in range(tile.tn)
-            total{{ i }}_{{ j // 4 }}.{{ "xyzw"[j % 4] }} += f32(pair{{ i }}_{{ j }}.x + pair{{ i }}_{{ j }}.y);
-            pair{{ i }}_{{ j }} = vec2<f16>();
-#     endfor
-#   endfor
+{{ multiply }}
         }
 # endif
 # if tile.buffers == 1
         workgroupBarrier();
 # endif
     }
+# if terms == "f16"
+#   for i in range(tile.tm)
+#     for j in range(tile.tn)
+        total{{ i }}_{{ j // 4 }}.{{ "xyzw"[j % 4] }} += f32(pair{{ i }}_{{ j }}.x + pair{{ i }}_{{ j }}.y);
+        pair{{ i }}_{{ j }} = vec2<f16>();
+#     endfor
+#   endfor
+    }
+# endif
 
 # if tile.slices == 1
 #   for i in range(tile.tm)
