@@ -22,16 +22,17 @@ def other_shapes(x: Any, count: int) -> Iterator[Any]:
 
 def measure(model: str, small: bool) -> list[str]:
     x, y = np.load(File(model, "npz", small=small).path).values()
-    calls, turns = (2, 1) if small else (30, 3)
+    calls = 2 if small else 30
     with (
         etwgpu.load(File(model, "pte", small=small).path) as static,
         etwgpu.load(File(model, "dynamic", small=small).path) as dynamic,
     ):
         for program in (static, dynamic):
             common.verified(program(x), y)
+            common.median_ms(partial(program, x), 1)
         # In turns, since the host's speed drifts.
-        rounds = [[common.median_ms(partial(p, x), calls) for p in (static, dynamic)] for _ in range(turns)]
-        fixed, free = map(statistics.median, zip(*rounds))
+        pairs = [[common.elapsed_ms(partial(p, x)) for p in (static, dynamic)] for _ in range(4 * calls)]
+        fixed, free = map(statistics.median, zip(*pairs))
         # By the third call at a shape, all that can be done ahead has been.
         times = [[common.elapsed_ms(partial(dynamic, x)) for _ in range(3)] for x in other_shapes(x, calls)]
         extra = [first - third for first, _, third in times]

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import os
 import shutil
 import tempfile
 import threading
@@ -40,7 +41,8 @@ def chromium():
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     where = {"executable_path": path} if path else {"channel": "chrome"}
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(args=["--enable-unsafe-webgpu", *QUIET], **where)
+        flags = ["--enable-unsafe-webgpu", *QUIET, *os.environ.get("ETWGPU_CHROMIUM_FLAGS", "").split()]
+        browser = playwright.chromium.launch(args=flags, **where)
         yield browser
         browser.close()
 

@@ -18,6 +18,14 @@ def roomy(nbytes: int) -> int:
     return nbytes + -nbytes % (1 << max(nbytes.bit_length() - 4, 8))
 
 
+def _parts(commands: Commands) -> list[Commands]:
+    """The same work in pieces, so that the GPU starts on one while the next is encoded."""
+    before, launches, after = commands
+    starts = range(0, max(len(launches) - PART // 2, 1), PART)
+    middle = [Commands(before if start == 0 else (), launches[start : start + PART]) for start in starts[:-1]]
+    return [*middle, Commands(() if middle else before, launches[starts[-1] :], after)]
+
+
 class _Lane:
     """One direction. It is one buffer, unless a call moves more than a buffer may hold."""
 
@@ -90,20 +98,20 @@ class Slot:
         commands = Commands([*up.copies, *work.before], work.launches, down.copies)
         steady = self._last is None or self._last == commands
         ahead, self._last, self._encoded = self._encoded, commands, None
+        encoded, later = [ahead], list[Commands]()
+        if not steady or ahead is None:
+            first, *later = _parts(commands) if self._divisible else [commands]
+            # On a lost device this raises, where the public API's wait below would never end.
+            encoded = [driver.encode(first)]
+        if extra.before:
+            encoded.insert(0, driver.encode(Commands(extra.before)))
         up.wait()
         for (buffer, offset), (_, data) in zip(up.places, uploads, strict=True):
             driver.put(buffer, offset, data)
         up.unmap()
-        encoded = [driver.encode(Commands(extra.before))] if extra.before else []
-        if steady and ahead is not None:
-            encoded.append(ahead)
-        else:
-            before, launches, after = commands
-            # The GPU starts on the first part while the next is encoded.
-            while self._divisible and len(launches) > PART * 3 // 2:
-                driver.submit([*encoded, driver.encode(Commands(before, launches[:PART]))])
-                encoded, before, launches = [], [], launches[PART:]
-            encoded.append(driver.encode(Commands(before, launches, after)))
+        for part in later:
+            driver.submit(encoded)
+            encoded = [driver.encode(part)]
         if extra.after:
             encoded.append(driver.encode(Commands(extra.after)))
         driver.submit(encoded)

@@ -184,3 +184,10 @@ def test_a_profile_times_each_dispatch_that_ran():
     np.testing.assert_array_equal(call(player, x, timings=timings)[0], x + 1)
     assert [(timing.groups, timing.traffic) for timing in timings] == [(4096, 2 << 20), (1, 512)]
     assert all(0 < timing.seconds < 10 for timing in timings)
+
+
+@pytest.mark.parametrize("length", [35, 37, 100])
+def test_a_long_plan_at_a_new_size_runs_each_step_once(device, length):
+    player = Player(plans.chain(length), store_of(device))
+    for n in (5, 5, 5, 70, 3):
+        np.testing.assert_array_equal(call(player, np.arange(n, dtype="f"))[0], np.arange(n) + length)
