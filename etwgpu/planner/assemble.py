@@ -30,6 +30,7 @@ from etwgpu.shaders.target import Target
 
 # Expressions are walked recursively, and inlining nests them a few thousand calls deep.
 RECURSION = 10_000
+MIN_SPARE = 1 << 20
 # Takes a shader, and whether it has parameters.
 Ready = Callable[[Shader, bool], object]
 
@@ -97,9 +98,11 @@ class _Planner:
             self.storages[copy], strides[copy] = self.storages[state], strides[value]
             self.groups.append(Group(copy.shape, [copy], {copy: variables(copy.shape)}, [copy], frozenset()))
         status = Storage.of(U32, (4,), target)
-        self.around = Surroundings(
-            target, options.split, half, self.storages, strides, status, dict(options.choices)
-        )
+        held = {s for t, s in self.storages.items() if isinstance(t, State)}
+        varying = (s for t, s in self.storages.items() if t not in flow.constant and s not in held)
+        # Partial sums then add little to the peak of memory.
+        spare = max([MIN_SPARE, *(sym.typical(s.nbytes) for s in varying)]) * options.split
+        self.around = Surroundings(target, spare, half, self.storages, strides, status, dict(options.choices))
 
     def _flow(self) -> tuple[Flow, dict[Tensor, State], dict[State, Tensor]]:
         """Also the copies of states that can be the states themselves, and the other states' new values."""
@@ -193,7 +196,7 @@ class _Planner:
             nodes |= dict.fromkeys(made, self._nodes(group))
         stages = self._stages({group: kernels[group] for group in kernels if group not in at_load}, nodes)
         steps = [kernel for stage, _ in stages for kernel in stage]
-        memory = Memory(setup, steps, fixed, self.target.page_bytes)
+        memory = Memory(setup, steps, fixed, self.target.page_bytes, apart=bool(self.flow.items))
         result = Plan(self.target.page_bytes, memory.buffers)
         shaders: dict[Shader, int] = {}
 

@@ -13,7 +13,10 @@ from etwgpu.shaders.storage import Storage
 
 
 class Memory:
-    """`fixed` describes the storages that are not scratch, each as one buffer of any size."""
+    """`fixed` describes the storages that are not scratch, each as one buffer of any size.
+
+    Unless `apart`, an input's buffer is scratch after its last use, and an output's before its first.
+    """
 
     def __init__(
         self,
@@ -21,6 +24,7 @@ class Memory:
         steps: Sequence[Kernel],
         fixed: Mapping[Storage, Buffer],
         page_bytes: int,
+        apart: bool,
     ) -> None:
         self.buffers: list[Buffer] = []
         self._page_bytes = page_bytes
@@ -29,8 +33,10 @@ class Memory:
         lives: dict[Storage, tuple[int, int]] = {}
         for moment, kernel in enumerate(steps):
             for storage in kernel.storages:
-                if storage not in self._fixed:
-                    lives[storage] = (lives.get(storage, (moment,))[0], moment)
+                kind = self._fixed[storage].kind if storage in self._fixed else "scratch"
+                if kind == "scratch" or (kind in ("input", "output") and not apart):
+                    first = 0 if kind == "input" else lives.get(storage, (moment,))[0]
+                    lives[storage] = (first, len(steps) if kind == "output" else moment)
         self._pool(lives)
 
     def pages(self, storage: Storage) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ class Buffer:
 
     - input: the player fills it before each call.
     - output: holds a result after the call.
-    - scratch: holds activations; its contents mean nothing between calls.
+    - scratch: holds activations, of which the first may be an input and the last a result.
     - weight: read-only; the named data `key` from byte `offset` on. Plans share it by both.
     - derived: written by `Plan.setup`, read-only afterwards.
     - state: like a weight (zeros if `key` is empty), but written by calls; shared by `name`.

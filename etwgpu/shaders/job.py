@@ -57,8 +57,8 @@ class Surroundings:
     """What all the kernels of a plan share."""
 
     target: Target
-    # Whether a kernel may become two dispatches only because that is faster.
-    split: bool
+    # The bytes that partial results may take, where a kernel becomes two only because that is faster.
+    spare: int
     # Whether products may be taken in float16.
     half: bool
     # Where a tensor is in memory. One that is missing is computed by whoever reads it.

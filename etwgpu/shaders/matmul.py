@@ -66,7 +66,7 @@ def _routes(root: Matmul, job: Job, floor: int) -> list[tuple[Tile, int, str]]:
     terms, n = _term_type(root, job), max(n, job.columns)
     product = tiles.Product(count, max(usual, 1), n, k, terms.itemsize)
     found = []
-    for route in routes.cover(job.target, job.around.split, product, floor, sym.high(rows)):
+    for route in routes.cover(job.target, job.around.spare, product, floor, sym.high(rows)):
         tile = job.choose(f"matmul {terms} {count}x{route.name}x{n}x{k}", route.tiles)
         found.append((tile, route.ceiling, job.problem))
     return found

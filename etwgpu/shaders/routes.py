@@ -24,7 +24,7 @@ class Route(NamedTuple):
     tiles: list[Tile]
 
 
-def cover(target: Target, split: bool, typical: Product, floor: int, most: int) -> list[Route]:
+def cover(target: Target, spare: int, typical: Product, floor: int, most: int) -> list[Route]:
     """Routes for row counts above `floor` and up to `most`, judged at the doublings of the typical one."""
     if floor >= most:
         return []
@@ -32,7 +32,11 @@ def cover(target: Target, split: bool, typical: Product, floor: int, most: int) 
     doublings = {int(typical.m * 2.0**power): max(power, -1 - power) for power in range(-6, 10)}
     samples = {m: far for m, far in doublings.items() if floor < m <= most and (m >= 8 or m == typical.m)}
     samples = samples or {min(most, floor + 28): 0}
-    times = {m: tiles.candidates(target, split, replace(typical, m=m)) for m in samples}
+    # The other tensors grow with the rows, and so may the partial sums.
+    times = {
+        m: tiles.candidates(target, spare * max(m, typical.m) // typical.m, replace(typical, m=m))
+        for m in samples
+    }
     runs: list[tuple[list[int], set[Tile]]] = []
     for m, far in samples.items():
         best = min(times[m].values())
@@ -44,7 +48,9 @@ def cover(target: Target, split: bool, typical: Product, floor: int, most: int) 
             runs.append(([m], good))
     routes = []
     for counts, good in runs:
-        ranked = sorted(times[counts[0]], key=lambda t: (t not in good, sum(times[m][t] for m in counts)))
+        ranked = sorted(
+            times[counts[-1]], key=lambda t: (t not in good, sum(times[m].get(t, math.inf) for m in counts))
+        )
         ceiling = most if counts is runs[-1][0] else int(counts[-1] * math.sqrt(2))
         routes.append(Route("/".join(map(str, counts)), ceiling, ranked[:RIVALS]))
     return routes

@@ -128,13 +128,11 @@ def _tiles(target: Target, halves: bool) -> list[tuple[Tile, Costs]]:
 
 
 @lru_cache(maxsize=1024)
-def candidates(target: Target, split: bool, product: Product) -> dict[Tile, float]:
-    """The tiles that the device can run, each with its modelled time."""
+def candidates(target: Target, spare: int, product: Product) -> dict[Tile, float]:
+    """The tiles that the device can run, each with its modelled time. Partial sums may take `spare` bytes."""
     if target.software:
         tile = _SOFTWARE_IN_BROWSER if target.browser else _SOFTWARE
         return {replace(tile, parts=-(-product.words // 2**17) or 1): 1.0}
-    return {
-        tile: product.cycles(tile, costs)
-        for tile, costs in _tiles(target, product.itemsize == 2)
-        if tile.parts == 1 or (split and product.words >= 64 * tile.parts)
-    }
+    most = max(min(product.words // 64, spare // max(4 * product.batch * product.m * product.n, 1)), 1)
+    fitting = _tiles(target, product.itemsize == 2)
+    return {tile: product.cycles(tile, costs) for tile, costs in fitting if tile.parts <= most}
