@@ -67,8 +67,8 @@ def _describe(file: model.Model, name: str, schedule: Schedule) -> dict[str, Any
             problems |= {} if step.bounded else {"a delegate": str(error)}
             continue
         dispatches += sum(isinstance(s, Dispatch) and sym.typical(s.groups) > 0 for s in plan.steps)
-        for i, measure in enumerate((sym.typical, sym.high)):
-            activations[i] += sum(measure(b.nbytes) for b in plan.buffers if b.kind in _ACTIVATIONS)
+        held = sym.total(buffer.nbytes for buffer in plan.buffers if buffer.kind in _ACTIVATIONS)
+        activations = [activations[0] + sym.typical(held), activations[1] + sym.high(held)]
         given = dict(zip(method.code.inputs, signature.inputs))
         direct = all(
             slot in given and given[slot].type == i.type for slot, i in zip(step.inputs, step.graph.inputs)

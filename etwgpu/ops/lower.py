@@ -81,37 +81,29 @@ def lower(
             return hinted(value)
         return values[value.id] if isinstance(value, Ref) else value
 
-    def call(node: stored.Node, *first: Any) -> list[Any]:
-        args = [*first, *resolve(node.args[len(first) :])]
-        return registry.call(node.op, args, {name: resolve(value) for name, value in node.kwargs.items()})
+    def call(node: stored.Node, args: Sequence[Any], position: int | None) -> list[Any]:
+        made = registry.call(node.op, args, {name: resolve(value) for name, value in node.kwargs.items()})
+        fresh = [value for value in made if isinstance(value, Tensor)]
+        while fresh and position is not None:
+            if (tensor := fresh.pop()) not in result.origins:
+                result.origins[tensor] = position
+                fresh += tensor.operands
+        return made
 
-    def pruned(node: stored.Node, chain: list[stored.Node]) -> list[Any]:
-        whole, dim = [*resolve(node.args[:2]), resolve(node.kwargs.get("dim", 0))][:2]
-        x, weight = resolve(chain[0].args[:2])
-        others = registry.flat([resolve(link.args[1:]) for link in chain[1:]])
-        if weight.rank != 2 or dim in (-1, whole.rank - 1) or any(getattr(t, "rank", 0) for t in others):
-            return call(node)
-        for link in (node, *chain):
-            (x,) = call(link, x)
-        return [x]
-
-    chains = pruning.chains(graph, outputs)
+    regions = pruning.regions(graph, outputs)
     for position, node in enumerate(graph.nodes):
         place = f"{node.op} in {node.module}" if node.module else node.op
         try:
             with shapes.requirements() as required:
-                made = call(node)
-                made = pruned(node, chains[position]) if position in chains else made
+                made = call(node, resolve(node.args), position)
+                if position in regions:
+                    fewer = pruning.pruned(graph, node, regions[position], resolve, call)
+                    made = made if fewer is None else [fewer]
         except Unsupported as reason:
             raise Unsupported(f"{place}: {reason}") from reason
         prefix = place.replace("{", "(").replace("}", ")")
         result.requirements += [replace(r, message=f"{prefix}: {r.message}") for r in required]
         values |= {id_: value for id_, value in zip(node.results, made, strict=False) if id_ is not None}
-        fresh = [value for value in made if isinstance(value, Tensor)]
-        while fresh:
-            if (tensor := fresh.pop()) not in result.origins:
-                result.origins[tensor] = position
-                fresh += tensor.operands
 
     result.outputs = resolve(graph.outputs)
     for state in graph.states:

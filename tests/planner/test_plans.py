@@ -8,6 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 import etwgpu
+from etwgpu.serialization import sym
 from etwgpu.testing.tolerance import relative_error
 
 UNSPLIT = {"split": False}
@@ -95,3 +96,48 @@ def test_activations_share_memory(load_on_gpu):
         return program.stats.gpu_bytes
 
     assert chain(8) < 1.05 * chain(3)
+
+
+def test_a_block_needs_little_more_memory_than_its_live_tensors(load_on_gpu):
+    model, x = nn.Sequential(nn.Linear(384, 1536), nn.ReLU(), nn.Linear(1536, 384)), torch.randn(256, 384)
+    program = load_on_gpu(model, x, load={"software": False})
+    torch.testing.assert_close(program(x), model(x))
+    assert program.method().sole_executable.gpu_bytes <= 1.01 * 2 * 256 * 1536 * 4
+
+
+class Tail(nn.Module):
+    """A block that treats rows apart, after one step that does not."""
+
+    def __init__(self, cut, mixing=lambda h: h):
+        super().__init__()
+        self.cut, self.mixing, self.norm = cut, mixing, nn.LayerNorm(8)
+        self.up, self.down, self.head = nn.Linear(8, 16), nn.Linear(16, 8), nn.Linear(8, 5)
+
+    def forward(self, x):
+        h = x.cumsum(1)
+        h = self.mixing(h + self.down(self.up(self.norm(h)).relu()))
+        return self.head(h * (h.pow(2).mean(-1, keepdim=True) + 1).rsqrt())[:, self.cut]
+
+
+@pytest.mark.parametrize("cut", [-1, 0, slice(-2, None)], ids=str)
+def test_the_last_layers_compute_only_the_rows_that_are_used(cut, load_on_gpu):
+    model = Tail(cut)
+    program = load_on_gpu(model, torch.randn(2, 9, 8), dynamic_shapes=[{1: Dim("rows", min=3, max=50)}])
+    for x in (torch.randn(2, rows, 8) for rows in (3, 50)):
+        torch.testing.assert_close(program(x), model(x))
+    assert sum(sym.high(step.flops) for step in program.method().sole_executable.plan.steps) <= 2 * 4 * 296
+
+
+@pytest.mark.parametrize(
+    "mixing",
+    [
+        lambda h: h - h.mean(1, keepdim=True),
+        lambda h: nn.functional.layer_norm(h, (8, 8)),
+        lambda h: h + torch.arange(64.0).reshape(8, 8),
+        lambda h: h * h.mean(-1)[0],
+    ],
+    ids=["mean", "norm", "table", "column"],
+)
+def test_rows_that_meet_are_all_computed(mixing, load_on_gpu):
+    model, x = Tail(-1, mixing), torch.randn(2, 8, 8)
+    torch.testing.assert_close(load_on_gpu(model, x)(x), model(x))
