@@ -206,7 +206,7 @@ class Code:
             return self._load(node.detail, node.sizes[0])
         if op == "word" and (found := self.words(node.detail, node.sizes[0])):
             return found[0]
-        if op == "branch":
+        if op == "branch" and not self._may_take_both(node):
             return self._branch(node)
         args = [self.value(arg) for arg in node.args]
         if all(arg.op == "const" for arg in node.args):
@@ -227,7 +227,7 @@ class Code:
             return text if widened(dtype) is dtype else self._call("round", dtype, [text])
         if op == "bitcast":
             return self.let(f"bitcast<{register(dtype)}>({args[0]})")
-        if op == "select":
+        if op in ("select", "branch"):
             return self.let(f"select({args[2]}, {args[1]}, {args[0]})")
         if op == "checked":
             (message, wrap), (size,) = node.detail, node.sizes
@@ -244,6 +244,11 @@ class Code:
         if name not in sources.library():
             raise Unsupported(f"the shader library has no {op} for {dtype}")
         return self.let(f"{name}({', '.join(args)})")
+
+    def _may_take_both(self, branch: Expr) -> bool:
+        """SwiftShader's time to compile a loop doubles with each `if` in it. A browser bounds all loads."""
+        sides = (part for side in branch.args[1:] for part in expr.walk(side))
+        return self.module.job.target.swiftshader and all(part.op != "checked" for part in sides)
 
     def _branch(self, node: Expr) -> str:
         test = self.value(node.args[0])

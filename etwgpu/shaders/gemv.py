@@ -60,8 +60,8 @@ def _cut(root: Matmul, job: Job) -> Cut:
     run = next(n for n in (32, 16, 8, 4, 1) if n <= longest and sym.divides(n, depth))
     widths = [n for n in ((4, 8, 2) if len(job.roots) == 1 else (2, 4, 1)) if sym.divides(n, columns)] or [1]
     chunks, lines = sym.typical(depth) // run, sym.typical(sym.product(batch) * columns)
-    if job.target.software and job.target.browser:
-        # There, barriers are slow to compile and to run. Only a very long sum is shared out.
+    if job.target.swiftshader:
+        # Teams need barriers, so only a very long sum is shared out.
         return Cut(Teams(64, power_of_two(chunks / 8192, 64)), widths[0], min(run, 8))
     wanted = max(min(chunks / max(8 // run, 1), _RESIDENT * widths[0] / max(lines, 1)), 32 * deep)
     size = power_of_two(max(min(wanted, chunks, 128 if deep else 64), chunks / 16384), 256)

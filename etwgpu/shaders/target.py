@@ -20,6 +20,11 @@ class Target:
     software: bool = False
 
     @property
+    def swiftshader(self) -> bool:
+        """Whether this is a browser's software adapter, which is slow at barriers and branches."""
+        return self.software and self.browser
+
+    @property
     def page_bytes(self) -> int:
         """A larger tensor is spread over several buffers of this size."""
         return self.max_binding_bytes // 256 * 256

@@ -89,8 +89,8 @@ _HALVES = {
 }
 # A driver on the CPU spends its time compiling, which a small tile keeps short.
 _SOFTWARE = Tile(32, 32, 16, unroll=False)
-# That of a browser takes several times as long over a shader with a barrier.
-_SOFTWARE_IN_BROWSER = Tile(32, 32, 4, staged=False)
+# SwiftShader takes several times as long over a shader with a barrier.
+_SWIFTSHADER = Tile(32, 32, 4, staged=False)
 CORES = 132
 
 
@@ -131,7 +131,7 @@ def _tiles(target: Target, halves: bool) -> list[tuple[Tile, Costs]]:
 def candidates(target: Target, spare: int, product: Product) -> dict[Tile, float]:
     """The tiles that the device can run, each with its modelled time. Partial sums may take `spare` bytes."""
     if target.software:
-        tile = _SOFTWARE_IN_BROWSER if target.browser else _SOFTWARE
+        tile = _SWIFTSHADER if target.swiftshader else _SOFTWARE
         return {replace(tile, parts=-(-product.words // 2**17) or 1): 1.0}
     most = max(min(product.words // 64, spare // max(4 * product.batch * product.m * product.n, 1)), 1)
     fitting = _tiles(target, product.itemsize == 2)

@@ -67,3 +67,9 @@ def test_branches_sizes_from_data_and_changed_inputs(page, export):
     program = InBrowser(page, export(model, (torch.ones(9), 3), dynamic_shapes=shapes).buffer, "portable")
     for x in (torch.rand(70), -torch.rand(300), torch.rand(5)):
         torch.testing.assert_close([program(ours := x.clone(), 4), ours], [model(x, 4), x])
+
+
+def test_a_product_of_ragged_live_sizes_compiles_on_the_software_adapter(export, same):
+    shapes = [{0: Dim.DYNAMIC, 1: Dim.DYNAMIC}] * 2
+    file = export(lambda a, b: a @ b, (torch.ones(9, 7), torch.ones(7, 5)), dynamic_shapes=shapes)
+    same(file, "software", [(torch.randn(m, k), torch.randn(k, n)) for m, k, n in ((9, 7, 5), (2, 33, 65))])
