@@ -80,7 +80,8 @@ def test_half_precision_keeps_range_where_it_is_needed(f16, export):
             self.layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True, norm_first=True)
 
         def forward(self, x):
-            return self.layer(x * 1e5) - x * 1e5  # The residual stream is beyond float16.
+            # The residual stream is beyond float16. A power of two scales exactly, fused into a sum or not.
+            return self.layer(x * 2.0**16) - x * 2.0**16
 
     model, x = Block().eval(), torch.randn(2, 40, 64)
     etwgpu.testing.assert_matches_eager(
