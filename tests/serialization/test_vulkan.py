@@ -135,7 +135,7 @@ def ops_of(program):
     ("config", "op"),
     [
         ("IntxWeightOnlyConfig", "linear_q4gsw"),
-        ("Int8DynamicActivationIntxWeightConfig", "linear_dq8ca_q4gsw"),
+        pytest.param("Int8DynamicActivationIntxWeightConfig", "linear_dq8ca_q4gsw", marks=pytest.mark.slow),
     ],
 )
 def test_an_int4_decoder_block_with_a_dynamic_length(config, op):
