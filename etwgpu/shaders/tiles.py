@@ -22,8 +22,6 @@ class Tile:
     tn: int = 4
     slices: int = 1
     parts: int = 1
-    # With two buffers a step needs one barrier instead of two.
-    buffers: int = 1
     # Whether a thread transposes what it loads, so that a vector of the stage is one term of four rows.
     # Fewer registers then hold operands. Each thread must load whole blocks of four rows.
     turns: bool = False
@@ -53,7 +51,7 @@ class Tile:
 
     @property
     def vectors(self) -> int:
-        return max(self.stage * self.buffers, self.m * self.n // 4 * self.slices * (self.slices > 1))
+        return max(self.stage, self.m * self.n // 4 * self.slices * (self.slices > 1))
 
 
 class Costs(NamedTuple):
@@ -77,7 +75,7 @@ _WORDS = {
     Tile(32, 32, 32, slices=4): Costs(2.34, 310, 0.45),
     Tile(16, 16, 64, slices=8): Costs(3.0, 300, 1.63),
 }
-# The last is not measured in float16, but scaled from float32.
+# The last is scaled from float32. The wait of 128x32 is raised from its fit, which had few samples.
 _HALVES = {
     Tile(128, 128, 32, 8, 8, turns=True): Costs(1.76, 850, 0.35),
     Tile(64, 64, 32, 8, 4, turns=True): Costs(1.97, 540, 0.43),

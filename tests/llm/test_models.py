@@ -65,7 +65,7 @@ def test_hugging_faces_own_wrapper_computes_only_the_logits_that_are_used(small,
     sampler = decoder.executable(Sampling())
     timings = sampler.profile([ids.numpy(), torch.arange(20).numpy(), torch.zeros(3).numpy()])
     head = [t for t in timings if any("lm_head" in sampler.graph.nodes[n].module for n in t.dispatch.nodes)]
-    assert sum(timing.flops for timing in head) == 2 * 64 * 300
+    assert [timing.flops for timing in head if timing.flops] == [2 * 64 * 300]
 
 
 class LlamaOps(nn.Module):

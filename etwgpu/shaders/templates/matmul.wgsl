@@ -60,7 +60,7 @@
 # set multiply
 #   for name, side, deep, extent, base in operands
 #     set blocks, threads, own = (tile.tm // 4, tall, "y") if name == "a" else (tile.tn // 4, wide, "x")
-            let from_{{ name }} = side + {{ base }} + (quad + slice) * {{ tile.pitch(side) }} + {{ own }};
+            let from_{{ name }} = {{ base }} + (quad + slice) * {{ tile.pitch(side) }} + {{ own }};
 #     for n in range(4 * blocks)
             let {{ name ~ n }} = bitcast<{{ "vec4u" if terms in ("f16", "i8") else vector }}>(stage[from_{{ name }} + {{ n % 4 * (side // 4 + 1) + n // 4 * threads }}]);
 #     endfor
@@ -123,7 +123,6 @@
 # else
     for (var step = start; step < stop; step++) {
 # endif
-        let side = (step & {{ tile.buffers - 1 }}) * {{ tile.stage }};
 # for name, side, deep, extent, base in operands
 #   for n in range(0, side * quads, tile.threads)
         let now_{{ name ~ n }} = unpack_{{ name }}(batch, line_{{ name ~ n }}, step, term_{{ name ~ n }}, next_{{ name ~ n }});
@@ -131,11 +130,11 @@
 #   for n in range(0, side * quads, tile.threads)
 #     if deep and tile.turns
 #       set first = n - n % (4 * tile.threads)
-        stage[side + home_{{ name ~ n }}] = vec4u({% for row in range(4) %}now_{{ name ~ (first + row * tile.threads) }}[{{ (n - first) // tile.threads }}], {% endfor %});
+        stage[home_{{ name ~ n }}] = vec4u({% for row in range(4) %}now_{{ name ~ (first + row * tile.threads) }}[{{ (n - first) // tile.threads }}], {% endfor %});
 #     elif n + tile.threads > side * quads
-        if (thread < {{ side * quads - n }}) { stage[side + home_{{ name ~ n }}] = now_{{ name ~ n }}; }
+        if (thread < {{ side * quads - n }}) { stage[home_{{ name ~ n }}] = now_{{ name ~ n }}; }
 #     else
-        stage[side + home_{{ name ~ n }}] = now_{{ name ~ n }};
+        stage[home_{{ name ~ n }}] = now_{{ name ~ n }};
 #     endif
 #   endfor
 # endfor
@@ -161,9 +160,7 @@
 {{ multiply }}
         }
 # endif
-# if tile.buffers == 1
         workgroupBarrier();
-# endif
     }
 # if terms == "f16"
 #   for i in range(tile.tm)
