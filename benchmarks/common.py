@@ -67,7 +67,7 @@ def verified(got: Any, want: Any, tolerance: float = 1e-4) -> None:
 
 
 def adapter_name() -> str:
-    from etwgpu.runtime.device import get_device
+    from etwgpu.runtime.gpu.device import get_device
 
     return get_device().name
 

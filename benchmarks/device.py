@@ -8,7 +8,7 @@ import torch
 import etwgpu
 from benchmarks import common
 from etwgpu import profiler
-from etwgpu.runtime.device import get_device
+from etwgpu.runtime.gpu.device import get_device
 
 ADD_ONE = """
 @group(0) @binding(0) var<storage, read_write> x: array<f32>;

@@ -6,7 +6,7 @@ import torch
 import etwgpu
 from benchmarks import common
 from etwgpu import exporter, profiler
-from etwgpu.runtime.device import get_device
+from etwgpu.runtime.gpu.device import get_device
 
 
 def resnet_ms(small: bool) -> list[float]:

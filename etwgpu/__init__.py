@@ -7,7 +7,7 @@ from etwgpu.errors import DeviceError, Error, ExportError, FormatError, InputErr
 
 if TYPE_CHECKING:
     import etwgpu.testing as testing
-    from etwgpu.backend.quantizer import WgpuQuantizer
+    from etwgpu.backend.quantization.pt2e import WgpuQuantizer
     from etwgpu.exporter import export
     from etwgpu.llm.text import LanguageModel
     from etwgpu.partitioner.partitioner import WgpuPartitioner
@@ -37,7 +37,7 @@ _HOMES = {
     "LanguageModel": "llm.text",
     "Program": "runtime.program",
     "WgpuPartitioner": "partitioner.partitioner",
-    "WgpuQuantizer": "backend.quantizer",
+    "WgpuQuantizer": "backend.quantization.pt2e",
     "export": "exporter",
     "load": "runtime.program",
     "runtime": "runtime",

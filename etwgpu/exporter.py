@@ -20,11 +20,11 @@ from torch.utils import _pytree as pytree
 
 from etwgpu.backend.aliases import without_aliases
 from etwgpu.errors import Error, ExportError
-from etwgpu.partitioner import dynamism
+from etwgpu.ir.graph import Graph
+from etwgpu.partitioner import dynamic_sizes
 from etwgpu.partitioner.partitioner import WgpuPartitioner
 from etwgpu.serialization import blob
 from etwgpu.serialization.files import replacing
-from etwgpu.serialization.graph import Graph
 from etwgpu.serialization.model import SIGNATURE_KEY
 
 
@@ -104,7 +104,7 @@ def trace(
     program = without_aliases(_trace(model, example, kwargs, dynamic_shapes, strict=strict))
     if quantize is None:
         return program
-    from etwgpu.backend.quantize import quantized
+    from etwgpu.backend.quantization.weights import quantized
 
     samples = None if calibration is None else list(calibration)
     return quantized(program, quantize, samples, group_size, dynamic_shapes)
@@ -219,7 +219,7 @@ def _lower(
             )
     config = exir.ExecutorchBackendConfig(
         memory_planning_pass=_MemoryPlanning(),
-        sym_shape_eval_pass=dynamism.UpperBounds(),
+        sym_shape_eval_pass=dynamic_sizes.UpperBounds(),
         emit_mutable_buffer_names=True,
         to_out_var_pass=ToOutVarPass(ignore_to_out_var_failure=True),
     )

@@ -14,11 +14,11 @@ from playwright.sync_api import Error as PageError
 from playwright.sync_api import sync_playwright
 
 import etwgpu
-from etwgpu.runtime import arguments
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import TensorType
+from etwgpu.ir.sym import Sym
+from etwgpu.runtime.methods import arguments
 from etwgpu.runtime.program import load
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import TensorType
-from etwgpu.serialization.sym import Sym
 from etwgpu.web import server, site
 
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--disable-quic"]

@@ -1,0 +1,1 @@
+"""What ExecuTorch calls to turn a partition into a delegate's blob."""

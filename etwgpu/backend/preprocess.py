@@ -14,12 +14,12 @@ from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 
-from etwgpu.backend import packing
+from etwgpu.backend.quantization import packing
 from etwgpu.backend.signature import buffer_name
 from etwgpu.backend.values import Translator, origin, plain_symbols, unwrapped
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, State
 from etwgpu.serialization import blob, checks
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import Constant, Graph, Input, Node, Ref, State
 
 # The partitioner leaves the method's Signature in the meta of one node, under this key.
 SIGNATURE = "etwgpu_signature"

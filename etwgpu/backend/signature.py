@@ -7,8 +7,8 @@ from torch.export.graph_signature import ConstantArgument, InputKind
 
 from etwgpu.backend.values import Translator
 from etwgpu.errors import ExportError, Unsupported
+from etwgpu.ir.signature import Omission, Parameter, Signature, Tree
 from etwgpu.serialization import checks
-from etwgpu.serialization.signature import Omission, Parameter, Signature, Tree
 
 
 def signature(program: ExportedProgram, omissions: tuple[Omission, ...] = ()) -> Signature:

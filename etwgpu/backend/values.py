@@ -15,10 +15,11 @@ from torch.fx import Node
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from etwgpu.errors import Unsupported
-from etwgpu.serialization import checks, sym
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import TensorType
-from etwgpu.serialization.sym import Size
+from etwgpu.ir import sym
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import TensorType
+from etwgpu.ir.sym import Size
+from etwgpu.serialization import checks
 
 _FOLDS: Mapping[str, Callable[[Size, Size], Size]] = {
     "Add": lambda a, b: a + b,

@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 
 from etwgpu.errors import Error, FormatError, InputError
-from etwgpu.runtime.device import Device, get_device
-from etwgpu.runtime.executable import Executable
+from etwgpu.runtime.gpu.device import Device, get_device
+from etwgpu.runtime.graphs.runner import Executable
 from etwgpu.runtime.plan_cache import cache_dir
-from etwgpu.runtime.store import Store
+from etwgpu.runtime.player.weights import Store
 from etwgpu.serialization import blob, checks
 
 __all__ = ["register"]

@@ -10,11 +10,11 @@ import numpy as np
 from etwgpu import cli
 from etwgpu.cli import common
 from etwgpu.errors import DeviceError
-from etwgpu.runtime.device import INSTALL_HINT, Device, adapters, get_device, name_of
-from etwgpu.runtime.executable import Executable
-from etwgpu.runtime.store import Store
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import Graph, Input, Node, Ref, TensorType
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Graph, Input, Node, Ref, TensorType
+from etwgpu.runtime.gpu.device import INSTALL_HINT, Device, adapters, get_device, name_of
+from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.player.weights import Store
 from etwgpu.testing.tolerance import relative_error
 
 _FEATURES = ("shader-f16", "subgroup", "timestamp-query")

@@ -15,11 +15,11 @@ import safetensors
 
 from etwgpu.cli import common
 from etwgpu.errors import FormatError, InputError
-from etwgpu.runtime import arguments
-from etwgpu.serialization import sym
-from etwgpu.serialization.dtype import FLOATS, DType
-from etwgpu.serialization.graph import TensorType
-from etwgpu.serialization.signature import Parameter, Signature
+from etwgpu.ir import sym
+from etwgpu.ir.dtype import FLOATS, DType
+from etwgpu.ir.graph import TensorType
+from etwgpu.ir.signature import Parameter, Signature
+from etwgpu.runtime.methods import arguments
 
 HELP = """An INPUT is FILE.npy or a number, for the next argument; NAME=FILE.npy or NAME=NUMBER, for the
 argument of that name; or FILE.npz or FILE.safetensors, for the arguments that its keys name."""

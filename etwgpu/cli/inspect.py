@@ -8,12 +8,13 @@ from typing import Any
 from etwgpu import planner
 from etwgpu.cli import common
 from etwgpu.errors import Unsupported
-from etwgpu.planner.plan import Dispatch, Options, Port
-from etwgpu.runtime.scheduler import schedules
-from etwgpu.runtime.steps import Host, Region, Schedule
-from etwgpu.serialization import checks, model, pte, sym
-from etwgpu.serialization.graph import TensorType
-from etwgpu.shaders.target import Target
+from etwgpu.ir import sym
+from etwgpu.ir.graph import TensorType
+from etwgpu.plan.plan import Dispatch, Options, Port
+from etwgpu.plan.target import Target
+from etwgpu.runtime.methods.from_pte import schedules
+from etwgpu.runtime.methods.steps import Host, Region, Schedule
+from etwgpu.serialization import checks, model, pte
 
 _ACTIVATIONS = ("input", "output", "scratch")
 

@@ -11,11 +11,11 @@ import numpy as np
 
 from etwgpu.cli import common, inputs
 from etwgpu.errors import DeviceError
-from etwgpu.runtime import arguments as calls
-from etwgpu.runtime.scheduler import schedules
+from etwgpu.ir.graph import TensorType
+from etwgpu.ir.sym import Sym
+from etwgpu.runtime.methods import arguments as calls
+from etwgpu.runtime.methods.from_pte import schedules
 from etwgpu.serialization import model
-from etwgpu.serialization.graph import TensorType
-from etwgpu.serialization.sym import Sym
 from etwgpu.web import manifest, server, site
 
 

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from etwgpu.errors import InputError, Unsupported
-from etwgpu.runtime.executable import Executable
-from etwgpu.runtime.player import Pending
+from etwgpu.ir import sym
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Graph, Input, Node, Ref, TensorType
+from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.player.player import Pending
 from etwgpu.runtime.program import Program
-from etwgpu.serialization import sym
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import Graph, Input, Node, Ref, TensorType
 
 # Longer pieces of a prompt are no faster, and take more memory.
 MAX_CHUNK = 512

@@ -1,15 +1,36 @@
-"""What each op means, in a few primitives. Every module of this package may register lowerings."""
+"""What each op means, in a few primitives. Importing a module registers its lowerings."""
 
-import importlib
-import pkgutil
-
+from etwgpu.ops import generation
+from etwgpu.ops.aten import (
+    activations,
+    arithmetic,
+    attention,
+    backward,
+    conv,
+    creation,
+    cumulative,
+    distance,
+    fft,
+    indexing,
+    linalg,
+    logic,
+    norms,
+    pools,
+    random,
+    rearrange,
+    reductions,
+    resample,
+    scatter,
+    sizes,
+    sort,
+    views,
+)
+from etwgpu.ops.executorch import llama, vulkan, vulkan_quantized
 from etwgpu.ops.lower import Lowered, lower, refusal
+from etwgpu.ops.quantized import affine
 from etwgpu.ops.registry import KEEP_WHOLE, LOWERINGS
 
 __all__ = ["KEEP_WHOLE", "Lowered", "lower", "names", "refusal"]
-
-for _module in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_module.name}")
 
 
 def names() -> frozenset[str]:

@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 
 from etwgpu.errors import FormatError, Unsupported
-from etwgpu.ops import pruning, random, registry, shapes
-from etwgpu.ops.dtypes import F32, kind
-from etwgpu.ops.primitives import ITEMS
-from etwgpu.ops.tensor import Constant, Input, State, Tensor, full
-from etwgpu.serialization import graph as stored
-from etwgpu.serialization import sym
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import Graph, Ref, TensorType
-from etwgpu.serialization.sym import Size
+from etwgpu.ir import graph as stored
+from etwgpu.ir import shapes, sym
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Graph, Ref, TensorType
+from etwgpu.ir.promotion import F32, kind
+from etwgpu.ir.sym import Size
+from etwgpu.ir.tensor import Constant, Input, State, Tensor, full
+from etwgpu.ops import pruning, registry
+from etwgpu.ops.aten import random
+from etwgpu.ops.blocks.reduce import ITEMS
 
 
 @dataclass

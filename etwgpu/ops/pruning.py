@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any
 
+from etwgpu.ir.graph import Graph, Node, Ref
+from etwgpu.ir.tensor import Tensor
 from etwgpu.ops.registry import flat
-from etwgpu.ops.tensor import Tensor
-from etwgpu.serialization.graph import Graph, Node, Ref
 
 _CUTS = {"aten.select_copy.int", "aten.slice_copy.Tensor"}
 _PER_ELEMENT = {

@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from etwgpu.errors import Unsupported
-from etwgpu.ops import expr
-from etwgpu.ops.dtypes import floating, widened
-from etwgpu.ops.expr import Expr
-from etwgpu.ops.tensor import Tensor, pointwise, promoted
-from etwgpu.serialization.dtype import DType
+from etwgpu.ir import expr
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.expr import Expr
+from etwgpu.ir.promotion import floating, widened
+from etwgpu.ir.tensor import Tensor, pointwise, promoted
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -1,0 +1,1 @@
+"""Which ops of an exported program go to the delegate."""

@@ -14,16 +14,16 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx import Graph, GraphModule, Node
 
 from etwgpu import ops
-from etwgpu.backend import packing
 from etwgpu.backend.preprocess import SIGNATURE, Settings, WgpuBackend
+from etwgpu.backend.quantization import packing
 from etwgpu.backend.signature import signature
 from etwgpu.backend.values import Translator, op_name, origin, remember_ranges, unwrapped
 from etwgpu.errors import ExportError, Unsupported
-from etwgpu.partitioner import dynamism, scalars, stages
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import TensorType
+from etwgpu.ir.signature import Omission, Signature
+from etwgpu.partitioner import dynamic_sizes, exact_scalars, grouping
 from etwgpu.serialization import checks
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import TensorType
-from etwgpu.serialization.signature import Omission, Signature
 
 _log = logging.getLogger("etwgpu")
 _TAG = "delegation_tag"
@@ -70,9 +70,9 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         remember_ranges(exported_program)
-        self._dynamic.append(dynamism.dynamic_inputs(exported_program))
-        program = dynamism.without_splits(exported_program)
-        return scalars.with_exact_scalars(program, lambda: self.ops_to_not_decompose(program)[0])
+        self._dynamic.append(dynamic_sizes.dynamic_inputs(exported_program))
+        program = dynamic_sizes.without_splits(exported_program)
+        return exact_scalars.with_exact_scalars(program, lambda: self.ops_to_not_decompose(program)[0])
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
         translator = Translator(self.settings.narrow_f64)
@@ -94,7 +94,7 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         while self._dynamic:
-            dynamism.warn_of_fixed(self._dynamic.pop())
+            dynamic_sizes.warn_of_fixed(self._dynamic.pop())
         program, translator = exported_program, Translator(self.settings.narrow_f64)
         placeholders = program.graph.find_nodes(op="placeholder")
         specs = zip(placeholders, program.graph_signature.input_specs, strict=True)
@@ -138,8 +138,8 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
             for node in calls:
                 if node.args[0] in supported if node.target is operator.getitem else node not in reasons:
                     supported.add(node)
-            groups = stages.group(graph, supported, stored)
-            found = {node: reason for group in groups for node, reason in stages.obstacles(group).items()}
+            groups = grouping.group(graph, supported, stored)
+            found = {node: reason for group in groups for node, reason in grouping.obstacles(group).items()}
             if not found:
                 return groups, reasons
             for node, reason in found.items():

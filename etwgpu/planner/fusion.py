@@ -7,13 +7,12 @@ a thread has at hand. So it becomes an epilogue, and what it consumed need never
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from etwgpu.ops import shapes
-from etwgpu.ops.expr import Expr, Index
-from etwgpu.ops.primitives import Matmul, Reduce
-from etwgpu.ops.tensor import Map, Tensor, bind, variables
-from etwgpu.planner.flow import Flow, is_view
-from etwgpu.planner.realize import Loads, loads_of
-from etwgpu.serialization import sym
+from etwgpu.ir import shapes, sym
+from etwgpu.ir.expr import Expr, Index
+from etwgpu.ir.primitives import Matmul, Reduce
+from etwgpu.ir.tensor import Map, Tensor, bind, variables
+from etwgpu.planner.dataflow import Flow, is_view
+from etwgpu.planner.materialize import Loads, loads_of
 from etwgpu.shaders.job import WITH_EPILOGUE
 
 MAX_MEMBERS = 256

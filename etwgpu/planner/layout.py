@@ -7,11 +7,11 @@ after it channels-last, and no transposition is ever stored.
 from collections.abc import Sequence
 from functools import lru_cache
 
-from etwgpu.ops.primitives import Reduce
-from etwgpu.ops.tensor import Map, Tensor, variables
+from etwgpu.ir import sym
+from etwgpu.ir.primitives import Reduce
+from etwgpu.ir.sym import Size
+from etwgpu.ir.tensor import Map, Tensor, variables
 from etwgpu.planner.fusion import Fusion
-from etwgpu.serialization import sym
-from etwgpu.serialization.sym import Size
 
 Strides = Sequence[float]
 

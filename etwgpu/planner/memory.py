@@ -5,11 +5,11 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from etwgpu.planner.plan import Buffer
-from etwgpu.serialization import sym
-from etwgpu.serialization.sym import Size
+from etwgpu.ir import sym
+from etwgpu.ir.sym import Size
+from etwgpu.plan.plan import Buffer
 from etwgpu.shaders.job import Kernel
-from etwgpu.shaders.storage import Storage
+from etwgpu.shaders.wgsl.storage import Storage
 
 
 class Memory:

@@ -1,9 +1,9 @@
 """Which float32 tensors a graph with `precision="f16"` keeps in memory as float16."""
 
-from etwgpu.ops.dtypes import F32
-from etwgpu.ops.primitives import Attention, Matmul
-from etwgpu.ops.tensor import Map, Tensor
-from etwgpu.planner.flow import Flow
+from etwgpu.ir.primitives import Attention, Matmul
+from etwgpu.ir.promotion import F32
+from etwgpu.ir.tensor import Map, Tensor
+from etwgpu.planner.dataflow import Flow
 
 
 def halved(flow: Flow, stored: set[Tensor]) -> set[Tensor]:

@@ -4,10 +4,10 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
-from etwgpu.ops import expr
-from etwgpu.ops.tensor import Input, Map, Tensor
+from etwgpu.ir import expr
+from etwgpu.ir.tensor import Input, Map, Tensor
 from etwgpu.shaders.job import GENERATORS, Job, Kernel
-from etwgpu.shaders.storage import Storage
+from etwgpu.shaders.wgsl.storage import Storage
 
 
 class Repeats:

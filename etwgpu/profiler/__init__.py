@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from etwgpu.profiler.peaks import Ceilings, ceilings
-from etwgpu.runtime.arguments import to_device
-from etwgpu.runtime.executable import Executable
-from etwgpu.runtime.player import Timing
+from etwgpu.ir.graph import TensorType
+from etwgpu.profiler.ceilings import Ceilings, ceilings
+from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.methods.arguments import to_device
+from etwgpu.runtime.player.player import Timing
 from etwgpu.runtime.program import Program
-from etwgpu.serialization.graph import TensorType
 
 __all__ = ["Ceilings", "Kernel", "Profile", "ceilings", "profile"]
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from etwgpu import ops
 from etwgpu.errors import InputError
-from etwgpu.runtime import method, program
+from etwgpu.runtime import program
+from etwgpu.runtime.methods import method
 from etwgpu.serialization import blob, checks, pte, vulkan
 
 

@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import etwgpu.planner
+from etwgpu.ir.graph import Graph
+from etwgpu.ir.size_table import SizeTable
+from etwgpu.ir.sym import Sym
+from etwgpu.plan.codec import from_json, to_json
+from etwgpu.plan.plan import Options, Plan
+from etwgpu.plan.target import Target
 from etwgpu.planner import Ready
-from etwgpu.planner.plan import Options, Plan
-from etwgpu.runtime.plan_data import from_json, to_json
-from etwgpu.serialization.graph import Graph
-from etwgpu.serialization.sym import Sym
-from etwgpu.serialization.table import SizeTable
-from etwgpu.shaders.target import Target
 
 Data = Callable[[str], memoryview]
 
@@ -99,12 +99,9 @@ def _key(graph: Graph, target: Target, options: Options) -> str:
 
 @cache
 def source_digest() -> str:
-    """Changes with the code that plans."""
+    """Changes with any code of the package, so with all the code that plans."""
     digest, package = hashlib.sha256(), Path(__file__).parents[1]
-    files = [
-        f for name in ("serialization", "ops", "shaders", "planner") for f in (package / name).rglob("*")
-    ]
-    for file in sorted([*files, package / "runtime" / "plan_data.py"]):
+    for file in sorted(package.rglob("*")):
         if file.suffix in (".py", ".wgsl"):
             digest.update(file.read_bytes())
     return digest.hexdigest()

@@ -8,17 +8,18 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from etwgpu.errors import Error, FormatError, InputError, Unsupported
-from etwgpu.planner.plan import Options
-from etwgpu.runtime import cpu, tuner
-from etwgpu.runtime.device import get_device
-from etwgpu.runtime.executable import Executable
-from etwgpu.runtime.method import Method, Shared
-from etwgpu.runtime.scheduler import schedules
-from etwgpu.runtime.store import Store
+from etwgpu.ir.graph import SEED_KEY, Graph
+from etwgpu.plan.plan import Options
+from etwgpu.plan.target import Target
+from etwgpu.runtime.gpu.device import get_device
+from etwgpu.runtime.graphs import tuner
+from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.methods import cpu
+from etwgpu.runtime.methods.from_pte import schedules
+from etwgpu.runtime.methods.method import Method, Shared
+from etwgpu.runtime.player.weights import Store
 from etwgpu.serialization import model
-from etwgpu.serialization.graph import SEED_KEY, Graph
 from etwgpu.serialization.pte import Source
-from etwgpu.shaders.target import Target
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from etwgpu.runtime.device import Device
-from etwgpu.runtime.driver import Copy, GPUBuffer
-from etwgpu.serialization.dtype import DType
+from etwgpu.ir.dtype import DType
+from etwgpu.runtime.gpu.device import Device
+from etwgpu.runtime.gpu.driver import Copy, GPUBuffer
 
 
 class DeviceTensor:

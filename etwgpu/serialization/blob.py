@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from etwgpu.errors import FormatError, Unsupported
-from etwgpu.serialization import checks, table
-from etwgpu.serialization.dtype import DType
+from etwgpu.ir import size_table
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, State, TensorType
+from etwgpu.ir.signature import Omission, Parameter, Signature, Tree
+from etwgpu.ir.sym import Size, Sym
+from etwgpu.serialization import checks
 from etwgpu.serialization.flatbuffer import Schema
-from etwgpu.serialization.graph import Constant, Graph, Input, Node, Ref, State, TensorType
-from etwgpu.serialization.signature import Omission, Parameter, Signature, Tree
-from etwgpu.serialization.sym import Size, Sym
 
 BACKEND_ID = "WgpuBackend"
 VERSION = 1
@@ -54,7 +55,7 @@ def read(data: bytes | memoryview) -> Blob:
 
 class _Writer:
     def __init__(self) -> None:
-        self.sizes = table.SizeTable()
+        self.sizes = size_table.SizeTable()
 
     def blob(self, blob: Blob) -> dict[str, Any]:
         graph = blob.graph
@@ -127,7 +128,7 @@ class _Reader:
         checks.require(
             len(sizes) <= checks.MAX_SIZES, f"it has more than {checks.MAX_SIZES} size expressions"
         )
-        rows: list[table.Row] = []
+        rows: list[size_table.Row] = []
         depths: list[int] = []
         for size in sizes:
             op, operands = size.op, size.operands
@@ -140,7 +141,7 @@ class _Reader:
             checks.require(depths[-1] <= checks.MAX_SIZE_DEPTH, "a size expression is nested too deeply")
             rows.append((op, f"s{len(rows)}", *operands) if op == "symbol" else (op, *operands))
         try:
-            self.sizes: list[Size] = table.rebuild(rows)
+            self.sizes: list[Size] = size_table.rebuild(rows)
         except Unsupported as error:
             raise FormatError(str(error)) from error
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from etwgpu.errors import FormatError
+from etwgpu.ir.dtype import DType
 from etwgpu.serialization import checks
-from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.flatbuffer import Schema
 
 _SCHEMA = Schema("""

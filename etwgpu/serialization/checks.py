@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from etwgpu.errors import FormatError
-from etwgpu.serialization import sym
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import Graph, Ref, TensorType
-from etwgpu.serialization.signature import Tree
-from etwgpu.serialization.sym import Size, Sym
+from etwgpu.ir import sym
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Graph, Ref, TensorType
+from etwgpu.ir.signature import Tree
+from etwgpu.ir.sym import Size, Sym
 
 MAX_RANK = 32
 MAX_TENSOR_BYTES = 1 << 40

@@ -6,8 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from etwgpu.ir.graph import Node, Ref
 from etwgpu.serialization import checks, pte
-from etwgpu.serialization.graph import Node, Ref
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from etwgpu.errors import FormatError, Unsupported
-from etwgpu.serialization import blob, checks, pte, sym, vulkan
+from etwgpu.ir import sym
+from etwgpu.ir.graph import Ref, TensorType
+from etwgpu.ir.signature import Parameter, Signature, Tree
+from etwgpu.serialization import blob, checks, pte, vulkan
 from etwgpu.serialization.blob import Blob
-from etwgpu.serialization.graph import Ref, TensorType
-from etwgpu.serialization.signature import Parameter, Signature, Tree
 
 # The named data that holds the Signature of a method without delegates.
 SIGNATURE_KEY = "etwgpu/signature/{}"

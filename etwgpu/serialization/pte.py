@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from etwgpu.errors import FormatError
+from etwgpu.ir.graph import Ref, TensorType
 from etwgpu.serialization import checks
 from etwgpu.serialization.flatbuffer import Schema
-from etwgpu.serialization.graph import Ref, TensorType
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 

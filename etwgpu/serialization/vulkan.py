@@ -6,11 +6,11 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+from etwgpu.ir.dtype import FLOATS, DType
+from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, State, TensorType
 from etwgpu.serialization import checks, kernels
 from etwgpu.serialization.blob import Blob
-from etwgpu.serialization.dtype import FLOATS, DType
 from etwgpu.serialization.flatbuffer import Schema
-from etwgpu.serialization.graph import Constant, Graph, Input, Node, Ref, State, TensorType
 
 BACKEND_ID = "VulkanBackend"
 

@@ -6,15 +6,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from etwgpu.ops.expr import Expr, Index
-from etwgpu.ops.tensor import Map, Tensor, bind
-from etwgpu.serialization import sym
-from etwgpu.serialization.sym import Size
-from etwgpu.shaders.storage import Storage
-from etwgpu.shaders.target import Target
+from etwgpu.ir import sym
+from etwgpu.ir.expr import Expr, Index
+from etwgpu.ir.sym import Size
+from etwgpu.ir.tensor import Map, Tensor, bind
+from etwgpu.plan.target import Target
+from etwgpu.shaders.wgsl.storage import Storage
 
 if TYPE_CHECKING:
-    from etwgpu.shaders.module import Module
+    from etwgpu.shaders.wgsl.module import Module
 
 T = TypeVar("T")
 G = TypeVar("G", bound=Callable[..., "list[Kernel]"])

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 
-from etwgpu.serialization import sym
+from etwgpu.ir import sym
 from etwgpu.shaders.job import Kernel
-from etwgpu.shaders.module import Module
+from etwgpu.shaders.wgsl.module import Module
 
 # A kernel with more workgroups than this fills a GPU alone, and its launch costs little beside it.
 MAX_GROUPS = 1024

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from etwgpu.runtime.arguments import is_torch
+from etwgpu.runtime.methods.arguments import is_torch
 from etwgpu.testing import report
 from etwgpu.testing.tolerance import Tolerance, Value, relative_error
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import etwgpu
 from etwgpu.errors import Error, InputError
 from etwgpu.runtime.program import Program
-from etwgpu.testing import goldens, layers, sizes
+from etwgpu.testing import goldens, layers, variations
 from etwgpu.testing.comparison import Check, Comparison, describe, judge, observed
 from etwgpu.testing.layers import cloned
 from etwgpu.testing.tolerance import Tolerance, Value
@@ -130,7 +130,7 @@ def _cases(
     call = _call(example, kwargs)
     return [
         (call, False),
-        *((other, True) for other in sizes.variations(program.method(method).signature, call)),
+        *((other, True) for other in variations.variations(program.method(method).signature, call)),
     ]
 
 

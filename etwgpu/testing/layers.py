@@ -11,11 +11,11 @@ from torch.utils import _pytree as pytree
 
 from etwgpu.backend.aliases import with_own_buffers
 from etwgpu.backend.values import op_name, origin
-from etwgpu.runtime import arguments
-from etwgpu.runtime.executable import Executable
-from etwgpu.runtime.method import Method
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import Ref
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Ref
+from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.methods import arguments
+from etwgpu.runtime.methods.method import Method
 from etwgpu.testing.comparison import Layer, as_value
 from etwgpu.testing.tolerance import Tolerance, relative_error
 

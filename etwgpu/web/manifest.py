@@ -7,15 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from etwgpu.errors import Unsupported
-from etwgpu.planner.plan import Options, Plan
-from etwgpu.runtime import scalars
+from etwgpu.ir import sym
+from etwgpu.ir.graph import Graph, Input, TensorType
+from etwgpu.ir.size_table import SizeTable
+from etwgpu.plan.codec import Json, to_json
+from etwgpu.plan.plan import Options, Plan
+from etwgpu.plan.target import Target
+from etwgpu.runtime.methods import scalars
+from etwgpu.runtime.methods.steps import HOST_ONLY, Host, Jump, Region, Schedule
 from etwgpu.runtime.plan_cache import Data, cached_plan
-from etwgpu.runtime.plan_data import Json, to_json
-from etwgpu.runtime.steps import HOST_ONLY, Host, Jump, Region, Schedule
-from etwgpu.serialization import model, pte, sym
-from etwgpu.serialization.graph import Graph, Input, TensorType
-from etwgpu.serialization.table import SizeTable
-from etwgpu.shaders.target import Target
+from etwgpu.serialization import model, pte
 
 VERSION = 1
 _DEFAULTS = Target(browser=True)

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from etwgpu.errors import Error
-from etwgpu.runtime.plan_data import Json
-from etwgpu.runtime.scheduler import schedules
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import SEED_KEY, Graph
+from etwgpu.plan.codec import Json
+from etwgpu.runtime.methods.from_pte import schedules
 from etwgpu.serialization import model
-from etwgpu.serialization.dtype import DType
 from etwgpu.serialization.files import replacing
-from etwgpu.serialization.graph import SEED_KEY, Graph
 from etwgpu.serialization.pte import Source
 from etwgpu.web import manifest
 

@@ -6,13 +6,13 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import etwgpu
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Graph, Input, Node, Ref, TensorType
 from etwgpu.llm import huggingface
 from etwgpu.llm.decoder import Decoder, Sampling
-from etwgpu.runtime.device import get_device
-from etwgpu.runtime.executable import Executable
-from etwgpu.runtime.store import Store
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import Graph, Input, Node, Ref, TensorType
+from etwgpu.runtime.gpu.device import get_device
+from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.player.weights import Store
 
 GREEDY, PROMPT = Sampling(), list(range(100, 130))
 

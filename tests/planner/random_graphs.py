@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from etwgpu.serialization import sym
-from etwgpu.serialization.dtype import DType
-from etwgpu.serialization.graph import Constant, Graph, Input, Node, Ref, TensorType
+from etwgpu.ir import sym
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, TensorType
 
 RUNS = 3
 LARGEST, MOST_ELEMENTS = 500, 20_000

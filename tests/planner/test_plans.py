@@ -8,7 +8,7 @@ from torch import nn
 from torch.export import Dim
 
 import etwgpu
-from etwgpu.serialization import sym
+from etwgpu.ir import sym
 from etwgpu.testing.tolerance import relative_error
 
 UNSPLIT = {"split": False}

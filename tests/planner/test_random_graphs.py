@@ -7,11 +7,11 @@ import torch
 from hypothesis import HealthCheck, Phase, given, note, seed, settings
 from hypothesis import strategies as st
 
-from etwgpu.planner.plan import Options
-from etwgpu.runtime.device import get_device
-from etwgpu.runtime.executable import Executable
-from etwgpu.runtime.store import Store
-from etwgpu.shaders.target import Target
+from etwgpu.plan.plan import Options
+from etwgpu.plan.target import Target
+from etwgpu.runtime.gpu.device import get_device
+from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.player.weights import Store
 from tests.planner.random_graphs import RUNS, Builder
 
 

@@ -4,9 +4,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from etwgpu.planner.plan import Buffer, Check, Dispatch, Plan, Port, Readback, Shader
-from etwgpu.serialization import sym
-from etwgpu.serialization.dtype import DType
+from etwgpu.ir import sym
+from etwgpu.ir.dtype import DType
+from etwgpu.plan.plan import Buffer, Check, Dispatch, Plan, Port, Readback, Shader
 
 N = sym.symbol("n", 0)
 PAGE = 128 << 20

@@ -16,12 +16,13 @@ from torch.export import Dim
 
 import etwgpu
 from etwgpu import ops
-from etwgpu.runtime.scheduler import schedules
-from etwgpu.runtime.steps import Region
-from etwgpu.serialization import blob, checks, model, pte, sym, vulkan
-from etwgpu.serialization.dtype import DType
+from etwgpu.ir import sym
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, TensorType
+from etwgpu.runtime.methods.from_pte import schedules
+from etwgpu.runtime.methods.steps import Region
+from etwgpu.serialization import blob, checks, model, pte, vulkan
 from etwgpu.serialization.flatbuffer import Schema
-from etwgpu.serialization.graph import Constant, Graph, Input, Node, Ref, TensorType
 from etwgpu.testing import goldens
 
 

@@ -1,0 +1,1 @@
+"""What a program is: sizes, graphs, expressions and tensors. No files, no ATen and no GPU."""

@@ -1,0 +1,145 @@
+"""Convolution in any number of dimensions: a matrix product over a view of the input's windows."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from etwgpu.ir import shapes, sym
+from etwgpu.ir.expr import Expr, Index
+from etwgpu.ir.sym import Size
+from etwgpu.ir.tensor import Constant, Map, Tensor, build
+from etwgpu.ops.blocks.integer_product import integer_product
+from etwgpu.ops.blocks.loops import padded_at
+from etwgpu.ops.blocks.reduce import matmul
+from etwgpu.ops.registry import lowers
+
+# Up to this many taps, a depthwise convolution is one unrolled expression.
+MAX_UNROLLED_TAPS = 64
+
+
+@dataclass(frozen=True)
+class Axis:
+    """How a window slides along one spatial dimension."""
+
+    size: Size
+    taps: Size
+    stride: int
+    padding: Size
+    dilation: int
+    transposed: bool = False
+    output_padding: Size = 0
+
+    @property
+    def length(self) -> Size:
+        reach = self.dilation * (self.taps - 1) + 1
+        if self.transposed:
+            return (self.size - 1) * self.stride - 2 * self.padding + reach + self.output_padding
+        return (self.size + 2 * self.padding - reach) // self.stride + 1
+
+    def source(self, out: Size, tap: Size) -> tuple[Size, Size]:
+        """The input position behind `tap` of output `out`, and whether there is one."""
+        if not self.transposed:
+            return out * self.stride - self.padding + tap * self.dilation, 1
+        spread = out + self.padding - tap * self.dilation
+        return spread // self.stride, sym.eq(spread % self.stride, 0)
+
+
+def axes_of(
+    x: Tensor,
+    weight: Tensor,
+    stride: Sequence[int],
+    padding: Sequence[Size],
+    dilation: Sequence[int],
+    transposed: bool = False,
+    output_padding: Sequence[Size] = (),
+) -> list[Axis]:
+    axes = []
+    for n, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
+        step, pad, gap = stride[n % len(stride)], padding[n % len(padding)], dilation[n % len(dilation)]
+        shapes.require((step > 0) * (gap > 0), "stride {} and dilation {} must be positive", step, gap)
+        extra = output_padding[n % len(output_padding)] if output_padding else 0
+        axes.append(Axis(size, taps, step, pad, gap, transposed, extra))
+        shapes.require(axes[-1].length > 0, "input size {} is too small for a kernel of {}", size, taps)
+    return axes
+
+
+def convolve(x: Tensor, weight: Tensor, axes: list[Axis], groups: int, fill: int = 0) -> Tensor:
+    """The convolution without its bias, in the register type. `weight` has a filter in each row.
+
+    The input is padded with `fill`.
+    """
+    batch, (filters, depth) = x.shape[0], weight.shape[:2]
+    shapes.same(x.shape[1], depth * groups, "the input channels and those of the weight")
+    shapes.require(sym.eq(filters % groups, 0), "{} filters do not divide into {} groups", filters, groups)
+    spatial, lengths, taps = range(2, x.rank), [a.length for a in axes], [a.taps for a in axes]
+
+    def pixel(n: Size, channel: Size, out: Index, tap: Index) -> Expr:
+        found = [axis.source(o, t) for axis, o, t in zip(axes, out, tap, strict=True)]
+        return padded_at(x, (n, channel, *(at for at, _ in found)), fill, sym.product(ok for _, ok in found))
+
+    window = sym.product(taps)
+    if depth == 1 and isinstance(window, int) and window <= MAX_UNROLLED_TAPS and groups > 1:
+        packed = _packed(weight, *spatial, 1, 0)
+
+        def element(n: Size, c: Size, *out: Size) -> Expr:
+            every = itertools.product(*map(range, taps))
+            products = (pixel(n, c // (filters // groups), out, tap) * packed.at(c, 0, *tap) for tap in every)
+            return functools.reduce(operator.add, products)
+
+        return build((batch, filters, *lengths), element)
+
+    # Channels run fastest within a window, so that a channels-last input loads four at a time.
+    # An image has too few for that, and its rows are what lies together.
+    image = isinstance(depth, int) and depth < 4
+    order = (1, *spatial) if image else (*spatial, 1)
+
+    def patch(group: Size, row: Size, column: Size) -> Expr:
+        n, *out = shapes.unflatten(row, (batch, *lengths))
+        at = dict(zip(order, shapes.unflatten(column, [weight.shape[dim] for dim in order])))
+        return pixel(n, group * depth + at[1], tuple(out), tuple(at[dim] for dim in spatial))
+
+    patches = build((groups, batch * math.prod(lengths), window * depth), patch)
+    packed = weight if window == 1 or image else _packed(weight, 0, *order)
+    columns = packed.permute(0, *order).reshape(groups, filters // groups, window * depth).transpose()
+    product = matmul(patches, columns).transpose(0, 1)
+    return product.reshape(batch, *lengths, filters).movedim(-1, 1)
+
+
+def transposed_filters(weight: Tensor, groups: int) -> Tensor:
+    """The weight of a transposed convolution, with a filter in each row."""
+    grouped = weight.reshape(groups, -1, *weight.shape[1:]).transpose(1, 2)
+    return grouped.reshape(-1, *grouped.shape[2:])
+
+
+def _packed(weight: Tensor, *order: int) -> Tensor:
+    """A plain weight is laid out for its kernel once, at load."""
+    if isinstance(weight, Map) and weight.operands and weight is weight.operands[0].to(weight.dtype):
+        return _packed(weight.operands[0], *order).to(weight.dtype)
+    return weight.stored(*order) if isinstance(weight, Constant) else weight
+
+
+def per_channel(values: Tensor, rank: int) -> Tensor:
+    """A vector shaped to broadcast along dimension 1 of a tensor of `rank`."""
+    return values.reshape(values.numel, *[1] * (rank - 2))
+
+
+@lowers("aten.convolution.default")
+def convolution(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: list[int],
+    padding: list[Size],
+    dilation: list[int],
+    transposed: bool,
+    output_padding: list[Size],
+    groups: int,
+) -> Tensor:
+    axes = axes_of(x, weight, stride, padding, dilation, transposed, output_padding)
+    weight = transposed_filters(weight, groups) if transposed else weight
+    result = integer_product(x, weight, 0, lambda a, b, zero: convolve(a, b, axes, groups, zero), len(axes))
+    result = convolve(x, weight.to(x.dtype), axes, groups) if result is None else result
+    return (result if bias is None else result + per_channel(bias, x.rank)).to(x.dtype)

@@ -1,0 +1,31 @@
+"""Matrix products."""
+
+from etwgpu.ir.expr import Number
+from etwgpu.ir.tensor import Tensor
+from etwgpu.ops.blocks.integer_product import integer_product
+from etwgpu.ops.blocks.reduce import matmul
+from etwgpu.ops.registry import lowers
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    exact = integer_product(a, b, 1, lambda x, y, _: matmul(x, y)) if b.rank == 2 else None
+    return matmul(a, b.to(a.dtype)) if exact is None else exact
+
+
+@lowers("aten.mm.default", "aten.bmm.default")
+def mm(a: Tensor, b: Tensor) -> Tensor:
+    return _product(a, b).to(a.dtype)
+
+
+@lowers("aten.addmm.default", "aten.baddbmm.default")
+def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    product = _product(a, b) * alpha
+    # Eager ignores the bias under a beta of zero, even where it is NaN.
+    return (product if beta == 0 else product + bias.expand(*product.shape) * beta).to(a.dtype)
+
+
+@lowers("aten.linear.default", whole=True)
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    columns = weight.unsqueeze(-1) if weight.rank == 1 else weight.transpose()
+    product = _product(x.unsqueeze(0), columns).without(0, *[-1] * (weight.rank == 1))
+    return (product if bias is None else product + bias).to(x.dtype)

@@ -1,0 +1,1 @@
+"""Building blocks that lowerings share. They register no op."""

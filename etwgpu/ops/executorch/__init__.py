@@ -1,0 +1,1 @@
+"""Ops that only ExecuTorch's other exporters write."""

@@ -1,0 +1,1 @@
+"""The ops of torchao and of `quantized_decomposed`."""

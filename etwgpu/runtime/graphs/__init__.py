@@ -1,0 +1,1 @@
+"""The second level: one graph, and the plans that it needs for its calls."""

@@ -1,0 +1,1 @@
+"""The first level: a file's methods, their arguments and their control flow."""

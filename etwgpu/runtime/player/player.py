@@ -1,0 +1,272 @@
+"""Plays one Plan."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etwgpu.errors import DeviceError, Error, InputError
+from etwgpu.ir import sym
+from etwgpu.plan.plan import Dispatch, Plan, Port
+from etwgpu.runtime.gpu.driver import UNIFORM, Binding, Bytes, Commands, Copy, Launch
+from etwgpu.runtime.player.sizes import Outgrown, Sizing, Stage, fault_message, grid
+from etwgpu.runtime.player.transfers import Piece, Slot, roomy
+from etwgpu.runtime.player.warmup import SHARED, prepare
+from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.tensor import DeviceTensor, copies
+
+Argument: TypeAlias = "NDArray[Any] | DeviceTensor | int"
+Result: TypeAlias = "NDArray[Any] | DeviceTensor | int | float | bool | None"
+
+# Buffers are sized for the bounds at once if together they then take no more than this.
+SENSIBLE_BYTES = 64 << 20
+IDLE_SLOTS = 3
+
+
+@dataclass
+class Counters:
+    # Of the last call.
+    dispatches: int = 0
+    # Since the start.
+    resizes: int = 0
+    submits: int = 0
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One dispatch of a profiled call, with its sizes at their live values."""
+
+    dispatch: Dispatch
+    seconds: float
+    groups: int
+    flops: int
+    traffic: int
+
+
+class Pending:
+    """A call that the GPU may still be running. Dropping it discards its results and faults.
+
+    `kept` has the results of a call started with `keep=True`. They can feed another call at once.
+    """
+
+    def __init__(self, player: "Player", symbols: Mapping[str, int]) -> None:
+        self.kept: list[Result] = []
+        self.downloads: list[Piece] = []
+        self.results: list[Result] = []
+        self.slot: Slot | None = None
+        self._player = player
+        self._symbols = symbols
+        self._failure: Error | None = None
+
+    def result(self) -> list[Result]:
+        """Waits for the call."""
+        player = self._player
+        with player.device.use():
+            if self.slot is not None:
+                slot, self.slot = self.slot, None
+                self._failure = Error("This call was interrupted. Start it again.")
+                slot.receive(self.downloads)
+                player.recycle(slot)
+                message = player.plan.faults and fault_message(
+                    player.plan, self.downloads[0][1], self._symbols
+                )
+                self._failure, self.downloads = InputError(message) if message else None, []
+        if self._failure:
+            raise type(self._failure)(*self._failure.args)
+        return self.results
+
+
+class Player:
+    """Its methods run inside `with device.use():`."""
+
+    def __init__(self, plan: Plan, store: Store, counters: Counters | None = None) -> None:
+        self.plan = plan
+        self.device = store.device
+        self.counters = counters or Counters()
+        self._driver = driver = store.device.driver
+        self._sizing = Sizing(plan)
+        self._buffers, self._pipelines = prepare(plan, store)
+        self._params = driver.buffer(self._sizing.params_bytes, UNIFORM)
+        users = [*plan.steps, *plan.inputs, *plan.outputs]
+        used = {i for user in users for i in getattr(user, "buffers", ())}
+        used |= {stage.readback.buffer for stage in self._sizing.stages if stage.readback}
+        self._private = [i for i in sorted(used) if plan.buffers[i].kind not in SHARED]
+        self._most = {i: sym.high(plan.buffers[i].nbytes) for i in self._private}
+        self._growing = [i for i in self._private if not isinstance(plan.buffers[i].nbytes, int)]
+        if sum(self._most[i] for i in self._growing) <= SENSIBLE_BYTES:
+            self._growing = []
+        for i in self._private:
+            self._buffers[i] = driver.buffer(0 if i in self._growing else self._most[i])
+        status = [self._buffers[i] for i in self._private if plan.buffers[i].kind == "status"]
+        # A call with no status still reads something, so that there is something to wait for.
+        self._status = status[0] if status else driver.zeros
+        self._clear: list[Copy] = [(driver.zeros, 0, buffer, 0, 16) for buffer in status]
+        # Steps with equal bindings share a bind group.
+        self._groups: dict[tuple[Any, ...], Any] = {}
+        self._bound: dict[int, list[tuple[Any, Any, int]]] = {}
+        self._slots: list[Slot] = []
+        self._sized: tuple[Mapping[str, int], int] | None = None
+        self._values: list[int] = []
+        self._launches: list[Launch] = []
+        # The parameters go up with every call. That costs less than a write of their own when they change.
+        self._sizes: list[Piece] = []
+        # An interrupted call must not leave a state half changed.
+        self._divisible = not any(map(self._writes_state, self._sizing.stages))
+
+    @property
+    def gpu_bytes(self) -> int:
+        """Without what the store holds."""
+        return sum(buffer.size for buffer in (self._params, *(self._buffers[i] for i in self._private)))
+
+    def start(
+        self,
+        inputs: Sequence[Argument],
+        symbols: Mapping[str, int],
+        keep: bool = False,
+        read: bool = True,
+        timings: list[Timing] | None = None,
+    ) -> Pending:
+        """Submits a call whose inputs fit `symbols`. Only a Readback makes it wait for the GPU."""
+        self.counters.dispatches = 0
+        for number, stage in enumerate(self._sizing.stages):
+            if self._sized != (symbols, number):
+                self._resize(symbols, number)
+            self.counters.dispatches += len(self._launches)
+            uploads, incoming = self._inputs(inputs) if number == 0 else ([], [])
+            uploads += self._sizes
+            work = Commands(self._clear if number == 0 else (), self._launches)
+            if timings is not None:
+                self._send(
+                    Pending(self, symbols), uploads, Commands(work.before), Commands(incoming)
+                ).result()
+                timings += self._time(stage, symbols)
+                uploads, incoming, work = [], [], Commands()
+            pending = Pending(self, symbols)
+            if stage.readback is None:
+                break
+            pending.downloads = [(self._buffers[stage.readback.buffer], word := np.empty(8, np.uint8))]
+            self._send(pending, uploads, work, Commands(incoming)).result()
+            symbols = {**symbols, stage.readback.symbol: int(word.view(np.int64)[0])}
+        outgoing = self._outputs(pending, keep, read)
+        return self._send(pending, uploads, work, Commands(incoming, (), outgoing))
+
+    def recycle(self, slot: Slot) -> None:
+        if len(self._slots) < IDLE_SLOTS and self._buffers:
+            self._slots.append(slot)
+
+    def close(self) -> None:
+        """Calls in flight can still be collected."""
+        self._buffers, self._private, self._slots, self._launches = {}, [], [], []
+        self._groups, self._bound, self._pipelines, self._sizes = {}, {}, {}, []
+
+    def _send(self, pending: Pending, uploads: Sequence[Piece], work: Commands, extra: Commands) -> Pending:
+        if self.plan.faults or not pending.downloads:
+            pending.downloads.insert(0, (self._status, np.empty(16, np.uint8)))
+        slot = self._slots.pop() if self._slots else Slot(self.device, self._divisible)
+        slot.send(uploads, pending.downloads, work, extra)
+        self.counters.submits += 1
+        pending.slot = slot
+        return pending
+
+    def _pieces(self, port: Port, data: Bytes) -> list[Piece]:
+        page = self.plan.page_bytes
+        pages = port.buffers[: -(-data.size // page)]
+        return [(self._buffers[i], data[n * page : (n + 1) * page]) for n, i in enumerate(pages)]
+
+    def _inputs(self, inputs: Sequence[Argument]) -> tuple[list[Piece], list[Copy]]:
+        uploads: list[Piece] = []
+        incoming: list[Copy] = []
+        for port, value in zip(self.plan.inputs, inputs, strict=True):
+            if not isinstance(port, Port) or not port.buffers:
+                continue
+            if isinstance(value, DeviceTensor):
+                pages = [self._buffers[i] for i in port.buffers]
+                incoming += copies(value.pages, value.page_bytes, pages, self.plan.page_bytes, value.nbytes)
+            else:
+                uploads += self._pieces(port, np.ravel(value).view(np.uint8))
+        return uploads, incoming
+
+    def _outputs(self, pending: Pending, keep: bool, read: bool) -> list[Copy]:
+        outgoing: list[Copy] = []
+        for out, rows in zip(self.plan.outputs, self._sizing.outputs, strict=True):
+            sizes = tuple([self._values[row] for row in rows])
+            host: Result = sizes[0] if isinstance(out, sym.Sym) else None if isinstance(out, Port) else out
+            kept = host
+            if isinstance(out, Port) and keep:
+                host = kept = tensor = DeviceTensor(self.device, out.dtype, sizes)
+                pages = [self._buffers[i] for i in out.buffers]
+                outgoing += copies(
+                    pages, self.plan.page_bytes, tensor.pages, tensor.page_bytes, tensor.nbytes
+                )
+            if isinstance(out, Port) and read:
+                host = np.empty(sizes, out.dtype.numpy)
+                pending.downloads += self._pieces(out, host.reshape(math.prod(sizes)).view(np.uint8))
+            pending.results.append(host)
+            if keep:
+                pending.kept.append(kept)
+        return outgoing
+
+    def _resize(self, symbols: Mapping[str, int], number: int) -> None:
+        stage = self._sizing.stages[number]
+        try:
+            values = self._sizing.evaluate(symbols, stage)
+        except Outgrown as outgrown:
+            outgrown.changed_state = any(map(self._writes_state, self._sizing.stages[:number]))
+            raise
+        self._sized = None
+        self._grow(values, preserve=number > 0)
+        if self._sizing.params_bytes:
+            self._sizes = [(self._params, self._sizing.params(values))]
+        if number not in self._bound:
+            self._bound[number] = [(*self._bind(step, offset), row) for step, row, offset in stage.steps]
+        self._launches = [
+            (pipeline, group, groups, 1) if groups < 65536 else (pipeline, group, *grid(groups))
+            for pipeline, group, row in self._bound[number]
+            if (groups := values[row]) > 0
+        ]
+        self.counters.resizes += bool(symbols)
+        self._values, self._sized = values, (symbols, number)
+
+    def _grow(self, values: Sequence[int], preserve: bool) -> None:
+        limit = self.device.target.max_binding_bytes
+        for i in self._growing:
+            old, needed = self._buffers[i], values[self._sizing.nbytes[i]]
+            if needed > limit:
+                raise DeviceError(f"These sizes need a buffer of {needed} bytes; the GPU allows {limit}.")
+            if needed > old.size:
+                self._bound, self._launches = {}, []
+                self._groups = {key: group for key, group in self._groups.items() if i not in key[0]}
+                self._buffers[i] = new = self._driver.buffer(min(roomy(needed), self._most[i], limit))
+                if preserve:
+                    self._driver.submit([self._driver.encode(Commands([(old, 0, new, 0, old.size)]))])
+
+    def _bind(self, step: Dispatch, offset: int) -> tuple[Any, Any]:
+        pipeline = self._pipelines[step.shader]
+        key = (step.buffers, pipeline.layout, step.params)
+        if key not in self._groups:
+            bindings: list[Binding] = [(self._buffers[i], 0, self._buffers[i].size) for i in step.buffers]
+            if step.params:
+                bindings.append((self._params, offset, 16 * -(-len(step.params) // 4)))
+            self._groups[key] = self._driver.group(pipeline.layout, bindings)
+        return pipeline.handle, self._groups[key]
+
+    def _writes_state(self, stage: Stage) -> bool:
+        return any(
+            write and self.plan.buffers[i].kind == "state"
+            for step, _, _ in stage.steps
+            for i, write in zip(step.buffers, self.plan.shaders[step.shader].writes, strict=True)
+        )
+
+    def _time(self, stage: Stage, symbols: Mapping[str, int]) -> list[Timing]:
+        live = [step for step, row, _ in stage.steps if self._values[row] > 0]
+        return [
+            Timing(
+                step,
+                seconds,
+                *(sym.evaluate(size, symbols) for size in (step.groups, step.flops, step.traffic)),
+            )
+            for step, seconds in zip(live, self._driver.time(self._launches), strict=True)
+        ]

@@ -1,0 +1,124 @@
+"""Everything in a Plan that depends on the live sizes, worked out in one pass over a table."""
+
+import array
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etwgpu.errors import InputError
+from etwgpu.ir import sym
+from etwgpu.ir.size_table import SizeTable, evaluator
+from etwgpu.ir.sym import Size, Sym
+from etwgpu.plan.plan import Dispatch, Plan, Port, Readback
+from etwgpu.runtime.gpu.driver import Bytes
+
+MAX_GROUPS = 65535
+# WebGPU binds a uniform at multiples of 256 bytes.
+SLICE_WORDS = 64
+
+
+class Outgrown(Exception):
+    """A guard failed at these symbol values: the call needs another plan."""
+
+    def __init__(self, symbols: Mapping[str, int]) -> None:
+        self.symbols = symbols
+        # Whether an earlier stage of the call has already written to a state.
+        self.changed_state = False
+
+
+@dataclass
+class Stage:
+    """The steps of one submit, and the conditions that can first be tested before it."""
+
+    # Each dispatch, with the row of its workgroup count and the byte offset of its parameters.
+    steps: list[tuple[Dispatch, int, int]] = field(default_factory=list)
+    checks: list[tuple[int, int]] = field(default_factory=list)
+    guards: list[int] = field(default_factory=list)
+    readback: Readback | None = None
+
+
+class Sizing:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        table = SizeTable()
+        self.stages = [Stage()]
+        known_from: dict[str, int] = {}
+        slices: dict[tuple[Size, ...], int] = {(): 0}
+        words: list[int] = []
+        for step in plan.steps:
+            if isinstance(step, Readback):
+                self.stages[-1].readback = step
+                known_from[step.symbol] = len(self.stages)
+                self.stages.append(Stage())
+                continue
+            if step.params not in slices:
+                slices[step.params] = 4 * len(words)
+                words += map(table.add, step.params)
+                words += [words[-1]] * (-len(words) % SLICE_WORDS)
+            self.stages[-1].steps.append((step, table.add(step.groups), slices[step.params]))
+
+        def stage_of(size: Size) -> Stage:
+            return self.stages[max((known_from.get(atom.name, 0) for atom in sym.symbols(size)), default=0)]
+
+        for position, check in enumerate(plan.checks):
+            stage_of(check.condition).checks.append((table.add(check.condition), position))
+        for guard in plan.guards:
+            stage_of(guard).guards.append(table.add(guard))
+        distinct, self._words = np.unique(np.array(words, np.intp), return_inverse=True)
+        self._params: list[int] = distinct.tolist()
+        self.params_bytes = 4 * len(words)
+        self.nbytes = [table.add(buffer.nbytes) for buffer in plan.buffers]
+        # The rows of a tensor's shape, or of an integer.
+        self.outputs = [
+            list(
+                map(table.add, out.shape if isinstance(out, Port) else [out] if isinstance(out, Sym) else [])
+            )
+            for out in plan.outputs
+        ]
+        self._evaluate = evaluator(table.rows)
+
+    def evaluate(self, symbols: Mapping[str, int], stage: Stage) -> list[int]:
+        """The value of every row, if the stage can run at these sizes."""
+        values = self._evaluate(symbols)
+        for row, position in stage.checks:
+            if not values[row]:
+                check = self._plan.checks[position]
+                raise InputError(_fill(check.message, (sym.evaluate(v, symbols) for v in check.values)))
+        if not all(values[row] for row in stage.guards):
+            raise Outgrown(symbols)
+        return values
+
+    def params(self, values: Sequence[int]) -> Bytes:
+        """The contents of the parameter buffer."""
+        return clamp_i32([values[row] for row in self._params]).take(self._words).view(np.uint8)
+
+
+def clamp_i32(values: Sequence[int]) -> NDArray[np.int32]:
+    try:
+        return np.frombuffer(array.array("i", values), np.int32)
+    except OverflowError:
+        return np.array([min(max(value, -(2**31)), 2**31 - 1) for value in values], np.int32)
+
+
+def grid(groups: int) -> tuple[int, int]:
+    rows = -(-groups // MAX_GROUPS)
+    return -(-groups // rows), rows
+
+
+def fault_message(plan: Plan, status: Bytes, symbols: Mapping[str, int]) -> str:
+    """What the status words say went wrong, if anything."""
+    words = status.tobytes()
+    number = int.from_bytes(words[:4], "little")
+    if not number:
+        return ""
+    fault, value = plan.faults[number - 1], int.from_bytes(words[4:12], "little", signed=True)
+    return _fill(fault.message, (value, *(sym.evaluate(size, symbols) for size in fault.values)))
+
+
+def _fill(message: str, values: Iterable[int]) -> str:
+    # `str.format` would also act on braces in the names from a file.
+    for value in values:
+        message = message.replace("{}", str(value), 1)
+    return message

@@ -1,0 +1,91 @@
+"""Gets a Plan ready to play: compiles its shaders, uploads its weights and runs its setup."""
+
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+
+from etwgpu.errors import InputError
+from etwgpu.ir import sym
+from etwgpu.plan.plan import Buffer, Dispatch, Plan
+from etwgpu.runtime.gpu.device import Pipeline
+from etwgpu.runtime.gpu.driver import UNIFORM, Binding, Commands, GPUBuffer, Launch
+from etwgpu.runtime.player.sizes import clamp_i32, fault_message, grid
+from etwgpu.runtime.player.weights import Store
+
+# Setup waits for the GPU after this much, so that a model is never there twice, raw and packed.
+BATCH_BYTES = 64 << 20
+SHARED = ("weight", "state", "derived")
+
+
+def prepare(plan: Plan, store: Store) -> tuple[dict[int, GPUBuffer], dict[int, Pipeline]]:
+    """The weights, states and derived buffers that calls use, and their pipelines, by position."""
+    steps = [step for step in plan.steps if isinstance(step, Dispatch)]
+    used = {i for user in (*steps, *plan.outputs) for i in getattr(user, "buffers", ())}
+    kept = {i for i in used if plan.buffers[i].kind in SHARED}
+    names = {i: _name(plan.buffers[i]) for i in range(len(plan.buffers))}
+    held = {i: buffer for i, name in names.items() if (buffer := store.derived.get(name)) is not None}
+    setup = _needed(plan, {i for i in kept if plan.buffers[i].kind == "derived"}, set(held))
+    compiling = {
+        step.shader: store.device.compile(plan.shaders[step.shader], bool(step.params))
+        for step in (*setup, *steps)
+    }
+    for i in sorted(kept):
+        if plan.buffers[i].kind != "derived":
+            held[i] = store.get(plan.buffers[i])
+
+    driver = store.device.driver
+    last_use = {i: position for position, step in enumerate(setup) for i in step.buffers}
+    status = [i for i in last_use if plan.buffers[i].kind == "status"]
+    launches: list[Launch] = []
+    waiting = 0
+    for position, step in enumerate(setup):
+        for i in set(step.buffers).difference(held):
+            held[i] = _create(plan.buffers[i], store)
+            waiting += held[i].size
+        bindings: list[Binding] = [(held[i], 0, held[i].size) for i in step.buffers]
+        if step.params:
+            params = clamp_i32([sym.evaluate(size, {}) for size in step.params])
+            uniform = driver.buffer(params.nbytes, UNIFORM)
+            driver.write(uniform, 0, params)
+            bindings.append((uniform, 0, uniform.size))
+        if (groups := sym.evaluate(step.groups, {})) > 0:
+            pipeline = compiling[step.shader].result()
+            launches.append((pipeline.handle, driver.group(pipeline.layout, bindings), *grid(groups)))
+        for i in set(step.buffers).difference(kept, status):
+            if last_use[i] == position:
+                del held[i]
+        if waiting >= BATCH_BYTES or position == len(setup) - 1:
+            driver.submit([driver.encode(Commands(launches=launches))])
+            launches, waiting = [], 0
+            driver.finish()
+    for i in status:
+        driver.read(held[i], words := np.empty(16, np.uint8))
+        if message := fault_message(plan, words, {}):
+            raise InputError(message)
+    buffers = {i: held[i] if i in held else _create(plan.buffers[i], store) for i in kept}
+    store.derived.update({names[i]: buffers[i] for i in kept if plan.buffers[i].kind == "derived"})
+    return buffers, {step.shader: compiling[step.shader].result() for step in steps}
+
+
+def _name(spec: Buffer) -> Hashable:
+    return (spec.key, spec.offset, spec.nbytes) if spec.kind == "derived" and spec.key else object()
+
+
+def _create(spec: Buffer, store: Store) -> GPUBuffer:
+    if spec.kind in ("weight", "state"):
+        return store.get(spec)
+    return store.device.driver.buffer(sym.evaluate(spec.nbytes, {}))
+
+
+def _needed(plan: Plan, wanted: set[int], existing: set[int]) -> Sequence[Dispatch]:
+    """The setup dispatches that lead to the `wanted` buffers, given those that exist already."""
+    wanted = wanted - existing
+    needed = []
+    for step in reversed(plan.setup):
+        written = (
+            i for i, write in zip(step.buffers, plan.shaders[step.shader].writes, strict=True) if write
+        )
+        if wanted.intersection(written):
+            needed.append(step)
+            wanted |= set(step.buffers) - existing
+    return needed[::-1]

@@ -1,0 +1,1 @@
+"""Matrix products: tiles for many rows, and a GEMV for few."""

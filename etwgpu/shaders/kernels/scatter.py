@@ -1,0 +1,50 @@
+"""The kernel of Scatter: a thread for each value. Where values may meet, they combine atomically."""
+
+from etwgpu.ir import expr, shapes, sym
+from etwgpu.ir.expr import Expr
+from etwgpu.ir.primitives import Scatter
+from etwgpu.ir.promotion import I64, U32
+from etwgpu.ir.sym import Size
+from etwgpu.shaders.job import Job, Kernel, generates
+from etwgpu.shaders.wgsl.function import Code, variable
+from etwgpu.shaders.wgsl.module import Module
+from etwgpu.shaders.wgsl.storage import Storage
+
+THREADS = 64
+
+
+@generates(Scatter)
+def scatter_kernel(root: Scatter, job: Job) -> list[Kernel]:
+    count, place = root.offsets.numel, job.storage(root)
+    module = Module(job, THREADS, sym.ceil_div(count, THREADS))
+    module.gathers = True
+    code = Code(module)
+    item = code.define("item", count, f"group * {THREADS} + thread")
+    code.line(f"if (item >= {module.size(count)}) {{ return; }}")
+    index = shapes.unflatten(item, root.offsets.shape)
+    flat = code.define("place", root.numel, code.values([job.read(root.offsets, index)])[0])
+    code.line(f"if (place < 0 || place >= {module.size(root.numel)}) {{ return; }}")
+    value = job.read(root.values, index)
+    code.values([value])
+    if root.op == "set":
+        code.store({place: [(shapes.unflatten(flat, root.shape), value)]})
+    elif root.dtype is I64:
+        low = value.to(U32)
+        before = _combine(code, place, flat * 2, "add", low)
+        _combine(code, place, flat * 2 + 1, "add", (value >> 32).to(U32) + (before + low < low))
+    else:
+        _combine(code, place, flat, root.op, value)
+    return [module.finish(f"scatter {root.op}", code.text())]
+
+
+def _combine(code: Code, place: Storage, word: Size, op: str, value: Expr) -> Expr:
+    """Applies `op` with `value` to one word, again if another thread came between. Gives its old value."""
+    module, at = code.module, code.index(word)
+    before = next(module.names)
+    code.values([value])
+    code.line(f"var {before}: u32;")
+    with code.block("loop"):
+        code.line(f"{before} = {module.accessor(place, 'load')}({at});")
+        (new,) = code.values([expr.apply(op, variable(before, U32).bitcast(value.dtype), value).bitcast(U32)])
+        code.line(f"if ({module.accessor(place, 'swap')}({at}, {before}, {new})) {{ break; }}")
+    return variable(before, U32)

@@ -1,0 +1,1 @@
+"""The language: functions, modules, and tensors in memory. It knows no primitive."""

@@ -1,0 +1,98 @@
+"""Tensors in memory, and the WGSL that reaches their 32-bit words."""
+
+from collections.abc import Set
+from dataclasses import dataclass
+
+from etwgpu.errors import Unsupported
+from etwgpu.ir import expr, shapes, sym
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.expr import Expr, Index
+from etwgpu.ir.sym import Size
+from etwgpu.plan.target import Target
+
+MAX_INDEX = 2**31 - 1
+WORDS = {1: "u32", 2: "vec2u", 4: "vec4u"}
+
+
+@dataclass(eq=False)
+class Storage:
+    """Dense elements with dimensions in `order`, outermost first, over `pages` buffers."""
+
+    dtype: DType
+    shape: Index
+    order: tuple[int, ...]
+    pages: int
+
+    @classmethod
+    def of(cls, dtype: DType, shape: Index, target: Target, order: tuple[int, ...] = ()) -> "Storage":
+        count = sym.typical(sym.product(shape))
+        if count > MAX_INDEX:
+            raise Unsupported(f"a tensor has {count:,} elements, and the limit is {MAX_INDEX:,}")
+        pages = max(-(-count * dtype.itemsize // target.page_bytes), 1)
+        return cls(dtype, shape, order or tuple(range(len(shape))), pages)
+
+    @property
+    def nbytes(self) -> Size:
+        return sym.product(self.shape) * self.dtype.itemsize
+
+    def offset(self, index: Index) -> Size:
+        return shapes.flatten([index[d] for d in self.order], [self.shape[d] for d in self.order])
+
+    def load(self, index: Index) -> Expr:
+        return expr.make("load", self.dtype, sizes=(self.offset(index),), detail=self)
+
+
+def writes(accesses: Set[tuple[str, int]]) -> bool:
+    return any(kind != "load" for kind, _ in accesses)
+
+
+def declare(name: str, binding: int, pages: int, page_bytes: int, accesses: Set[tuple[str, int]]) -> str:
+    """The bindings of one storage, and a function `{name}_{kind}{width}` for each access.
+
+    Each takes a position in units of `width` words. The kinds are `load`, `store`, `blend`
+    (replaces the bits of a mask) and `swap` (compare and exchange; says whether it succeeded).
+    """
+    atomic = any(kind in ("blend", "swap") for kind, _ in accesses)
+    # Writing one component of a vector may touch the others, so the narrowest store sets the type.
+    stores = [width for kind, width in accesses if kind != "load"]
+    unit = min(stores) if stores else max(width for _, width in accesses)
+    element, mode = "atomic<u32>" if atomic else WORDS[unit], "read_write" if stores else "read"
+    lines = [
+        f"@group(0) @binding({binding + page}) var<storage, {mode}> {name}_{page}: array<{element}>;"
+        for page in range(pages)
+    ]
+    for kind, width in sorted(accesses):
+        signature = {
+            "load": f"(i: i32) -> {WORDS[width]}",
+            "store": f"(i: i32, v: {WORDS[width]})",
+            "blend": "(i: i32, mask: u32, v: u32)",
+            "swap": "(i: i32, old: u32, v: u32) -> bool",
+        }[kind]
+        span = page_bytes // (4 * width)
+        lines.append(f"fn {name}_{kind}{width}{signature} {{")
+        for page in reversed(range(pages)):
+            body = _access(
+                kind, width, f"{name}_{page}", f"(i - {page * span})" if page else "i", unit, atomic
+            )
+            leave = " return;" * (kind in ("store", "blend"))
+            lines.append(f"    if (i >= {page * span}) {{ {body}{leave} }}" if page else f"    {body}")
+        lines.append("}")
+    return "\n".join(lines)
+
+
+def _access(kind: str, width: int, array: str, at: str, unit: int, atomic: bool) -> str:
+    if kind == "blend":
+        return f"atomicAnd(&{array}[{at}], ~mask); atomicOr(&{array}[{at}], v);"
+    if kind == "swap":
+        return f"return atomicCompareExchangeWeak(&{array}[{at}], old, v).exchanged;"
+    if width < unit:
+        per = unit // width
+        places = [f"{array}[u32({at}) / {per}u][u32({at}) % {per}u * {width}u + {n}u]" for n in range(width)]
+    elif width == unit:
+        places = [f"{array}[{at}]"]
+    else:
+        places = [f"{array}[{at} * {width // unit} + {n}]" for n in range(width // unit)]
+    if kind == "load":
+        return f"return {WORDS[width]}({', '.join(f'atomicLoad(&{p})' if atomic else p for p in places)});"
+    parts = ["v"] if width == unit else ["v." + "xyzw"[n : n + unit] for n in range(0, width, unit)]
+    return " ".join(f"atomicStore(&{p}, {v});" if atomic else f"{p} = {v};" for p, v in zip(places, parts))

@@ -1,0 +1,193 @@
+import gc
+import mmap
+
+import numpy as np
+import pytest
+
+from etwgpu.errors import InputError
+from etwgpu.ir import sym
+from etwgpu.ir.dtype import DType
+from etwgpu.plan.plan import Buffer, Plan
+from etwgpu.runtime.gpu import native
+from etwgpu.runtime.gpu.device import Device, adapters, get_device
+from etwgpu.runtime.gpu.driver import Driver
+from etwgpu.runtime.player.player import Player
+from etwgpu.runtime.player.sizes import Outgrown
+from etwgpu.runtime.player.weights import Store
+from tests.runtime import plans
+
+
+@pytest.fixture(scope="module", params=["default", "public API, default limits"])
+def device(request):
+    if request.param == "default":
+        return get_device()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ETWGPU_PUBLIC_API", "1")
+        device = Device(adapters()[0], portable=True)
+    assert type(device.driver) is Driver
+    return device
+
+
+def store_of(device, data=None):
+    return Store(device, lambda key: memoryview(data[key]))
+
+
+def call(player, x, **options):
+    return player.start([x], {"n": x.shape[0]}, **options).result()
+
+
+def test_one_player_grows_shrinks_and_empties_without_compiling(device):
+    player = Player(plans.chain(5), store_of(device))
+    compiled = device.compiled
+    for n in (1, 63, 65, 0, 70_000, 3, 3, 3, 70_001):
+        x = np.arange(n, dtype="f")
+        y, *rest = call(player, x)
+        np.testing.assert_array_equal(y, x + 5)
+        assert rest == [n, True, 2.5, None] and rest[1] is True
+        assert player.counters.dispatches == (5 if n else 0)
+    assert (player.counters.resizes, player.counters.submits, device.compiled) == (7, 9, compiled)
+
+
+def test_a_static_plan_never_resizes(device):
+    player = Player(plans.chain(2, n=9), store_of(device))
+    for value in range(3):
+        assert player.start([np.full(9, value, "f")], {}).result()[0].tolist() == [value + 2] * 9
+    assert player.counters.resizes == 0
+
+
+def test_sensible_bounds_are_allocated_once(device):
+    player = Player(plans.chain(3, n=sym.symbol("n", 1, 4096)), store_of(device))
+    before = player.gpu_bytes
+    np.testing.assert_array_equal(call(player, np.zeros(4096, "f"))[0], 3)
+    assert player.gpu_bytes == before
+
+
+def test_more_workgroups_than_one_dimension_holds(device):
+    x = np.arange(140_001, dtype="f")
+    np.testing.assert_array_equal(call(Player(plans.chain(width=1), store_of(device)), x)[0], x + 1)
+
+
+def test_strided_and_read_only_inputs(device):
+    player = Player(plans.chain(), store_of(device))
+    for x in (np.arange(20, dtype="f")[::-2], np.broadcast_to(np.float32(4), (7,))):
+        np.testing.assert_array_equal(call(player, x)[0], x + 1)
+
+
+def test_large_tensors_are_copied_by_several_threads(device, monkeypatch):
+    monkeypatch.setattr(native, "COPY_THREADS", 3)
+    x = np.arange(1_000_003, dtype="f")
+    np.testing.assert_array_equal(call(Player(plans.chain(), store_of(device)), x)[0], x + 1)
+
+
+@pytest.mark.parametrize("dtype", [DType.bool, DType.bfloat16, DType.int64])
+def test_tensors_that_end_inside_a_word(device, dtype):
+    port = plans.vector(plans.N, 0, dtype=dtype)
+    plan = Plan(plans.PAGE, [Buffer("input", plans.N * dtype.itemsize)], inputs=[port], outputs=[port, port])
+    player = Player(plan, store_of(device))
+    for n in (1, 7, 2):
+        x = (np.arange(n) % 3 + n % 2).astype(dtype.numpy)
+        pending = player.start([x], {"n": n}, keep=True)
+        for y in (*pending.result(), pending.kept[0].numpy()):
+            np.testing.assert_array_equal(y, x, strict=True)
+
+
+def test_pages_and_device_tensors_cross_each_other(device):
+    small, large = (Player(plans.paged(page), store_of(device)) for page in (1024, 2048))
+    for n in (700, 256, 1, 0, 257):
+        x = np.arange(n, dtype="f")
+        (first,) = call(small, x, keep=True, read=False)
+        (second,) = call(large, first, keep=True, read=False)
+        np.testing.assert_array_equal(call(small, second)[0], x + 3)
+        np.testing.assert_array_equal(first.numpy(), x + 1)
+    with pytest.raises(Outgrown):
+        call(small, np.zeros(769, "f"))
+
+
+def test_a_call_that_moves_more_than_one_staging_buffer_holds(device, monkeypatch):
+    monkeypatch.setattr(device, "target", type(device.target)(max_binding_bytes=1024))
+    player = Player(plans.paged(1024), store_of(device))
+    for n in (10, 700, 300):
+        pending = player.start([x := np.arange(n, dtype="f")], {"n": n}, keep=True)
+        np.testing.assert_array_equal(pending.result()[0], x + 1)
+        np.testing.assert_array_equal(pending.kept[0].numpy(), x + 1)
+
+
+def test_calls_in_flight_keep_their_own_inputs_and_results(device):
+    player = Player(plans.chain(3), store_of(device))
+    inputs = [np.full(n, n, "f") for n in (5, 5, 900, 2, 5, 5000)]
+    pending = [player.start([x], {"n": x.size}) for x in inputs]
+    del pending[1], inputs[1]
+    player.close()
+    for x, call in reversed(list(zip(inputs, pending, strict=True))):
+        np.testing.assert_array_equal(call.result()[0], x + 3)
+
+
+def test_a_result_feeds_the_next_call_before_it_is_read(device):
+    player = Player(plans.chain(), store_of(device))
+    current = player.start([np.zeros(1, "f")], {"n": 1}, keep=True)
+    for step in range(1, 6):
+        following = player.start(current.kept[:1], {"n": 1}, keep=True)
+        assert current.result()[0].tolist() == [step]
+        current = following
+
+
+def test_players_share_state_and_derived_weights_and_drop_the_raw_ones(device):
+    store, ones = store_of(device, plans.accumulate_data()), np.ones(4, "f")
+    first, second = (Player(plans.accumulate(), store) for _ in range(2))
+    assert store.gpu_bytes == 16 + 16
+    assert call(first, ones)[0].tolist() == [100, 101, 104, 109]
+    assert call(second, ones)[0].tolist() == [100, 102, 108, 118]
+    store.reset()
+    assert call(second, -ones)[0].tolist() == [100, 99, 96, 91]
+    gc.disable()
+    try:
+        first.close()
+        second.close()
+        assert store.gpu_bytes == 16
+    finally:
+        gc.enable()
+
+
+def test_weights_come_in_chunks_from_a_mapped_file(device, tmp_path, monkeypatch):
+    monkeypatch.setattr("etwgpu.runtime.player.weights.CHUNK_BYTES", 1 << 16)
+    data = np.random.default_rng(0).integers(0, 256, 300_003, np.uint8)
+    (tmp_path / "file").write_bytes(data.tobytes())
+    with open(tmp_path / "file", "rb") as file:
+        view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[100:]
+    size = data.size - 100 - 4096
+    weight = Buffer("weight", size, key="w", offset=4096)
+    plan = Plan(plans.PAGE, [weight], outputs=[plans.vector(size, 0, dtype=DType.uint8)])
+    (got,) = Player(plan, Store(device, lambda key: view)).start([], {}).result()
+    np.testing.assert_array_equal(got, data[4196:])
+
+
+def test_a_size_read_back_from_the_data_sizes_the_rest_of_the_call(device):
+    player = Player(plans.positives(), store_of(device))
+    for values in ([3, -1, 4], [-1], list(range(-5, 40)), [3, -1, 4]):
+        x = np.array(values, "i")
+        y, count = call(player, x)
+        assert y.tolist() == x[x > 0].tolist() * 50 and count == (x > 0).sum()
+
+
+def test_faults_and_checks_raise_and_leave_the_player_usable(device):
+    player = Player(plans.positives(), store_of(device))
+    with pytest.raises(InputError, match=r"^\{x\}: -12 is too low among 2 values$"):
+        call(player, np.array([1, -12], "i"))
+    with pytest.raises(InputError, match="found 7 of 8, which is unlucky"):
+        call(player, np.arange(8, dtype="i"))
+    assert call(player, np.array([1, -2], "i"))[1] == 1
+
+
+def test_a_profile_times_each_dispatch_that_ran():
+    player, timings = Player(plans.paged(1 << 20), store_of(get_device())), []
+    x = np.arange(262_144 + 64, dtype="f")
+    np.testing.assert_array_equal(call(player, x, timings=timings)[0], x + 1)
+    assert [(timing.groups, timing.traffic) for timing in timings] == [(4096, 2 << 20), (1, 512)]
+    assert all(0 < timing.seconds < 10 for timing in timings)
+
+
+@pytest.mark.parametrize("length", [35, 37, 100])
+def test_a_long_plan_at_a_new_size_runs_each_step_once(device, length):
+    player = Player(plans.chain(length), store_of(device))
+    for n in (5, 5, 5, 70, 3):
+        np.testing.assert_array_equal(call(player, np.arange(n, dtype="f"))[0], np.arange(n) + length)
