@@ -119,16 +119,16 @@ def dynamic_shape(name: str) -> dict[int, Any]:
 def live_bytes(model: nn.Module, x: torch.Tensor) -> int:
     """The peak of live activations when each op runs in turn. A view, or an op in place, takes nothing."""
     graph = torch.export.export(model, (x,)).graph
-    spans: dict[StorageWeakRef, tuple[int, int, int]] = {}
+    key_range: dict[StorageWeakRef, tuple[int, int, int]] = {}
     *weights, _ = graph.find_nodes(op="placeholder")
     for step, node in enumerate(graph.nodes):
         for value in tree_leaves([each.meta.get("val") for each in (node, *node.all_input_nodes)]):
             if isinstance(value, torch.Tensor):
                 key = StorageWeakRef(value.untyped_storage())
                 nbytes = 0 if node in weights else value.untyped_storage().nbytes()
-                spans[key] = (*spans.get(key, (nbytes, step))[:2], step)
+                key_range[key] = (*key_range.get(key, (nbytes, step))[:2], step)
     steps = range(len(graph.nodes))
-    return max(sum(size for size, first, last in spans.values() if first <= at <= last) for at in steps)
+    return max(sum(size for size, first, last in key_range.values() if first <= at <= last) for at in steps)
 
 
 @torch.no_grad()

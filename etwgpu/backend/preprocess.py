@@ -18,7 +18,7 @@ from etwgpu.backend.quantization import packing
 from etwgpu.backend.signature import buffer_name
 from etwgpu.backend.values import Translator, origin, plain_symbols, unwrapped
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, State
+from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, StateSpec, WeightSpec
 from etwgpu.serialization import blob, checks
 
 # The partitioner leaves the method's Signature in the meta of one node, under this key.
@@ -94,23 +94,23 @@ class _Builder:
             given = self.argument(node.meta["val"])
             if getattr(given, "dtype", None) is DType.float64:  # A scale that another delegate chose.
                 given = replace(given, dtype=DType.float32)
-            self.graph.inputs.append(Input(id, node.name, given))
+            self.graph.inputs.append(InputSpec(id, node.name, given))
             return Ref(id)
         tensor = (program.state_dict if spec.target in program.state_dict else program.constants)[spec.target]
         kind, name = self.translator.tensor(tensor), buffer_name(spec)
         tensor = tensor.detach().to("cpu", getattr(torch, kind.dtype.name))
         if spec.target in program.graph_signature.buffers_to_mutate.values():
-            self.graph.states.append(State(id, spec.target, self.data(tensor, skip_zeros=True), kind))
+            self.graph.states.append(StateSpec(id, spec.target, self.data(tensor, skip_zeros=True), kind))
         elif tensor.dim() == 0 and not name and not tensor.is_complex():
             # As a literal it folds into its consumer's shader, and takes up no binding.
             literal = Node("aten.scalar_tensor.default", (tensor.item(),), {"dtype": kind.dtype}, (id,))
             self.graph.nodes.append(literal)
         elif compact := packing.compact(node, tensor) or (half and packing.halved(node, tensor)):
             data, op, args, kwargs = compact
-            self.graph.constants.append(Constant(id, self.data(data), self.translator.tensor(data)))
+            self.graph.constants.append(WeightSpec(id, self.data(data), self.translator.tensor(data)))
             self.graph.nodes.append(Node(op, (Ref(id), *args), kwargs, (id := next(self.ids),)))
         else:
-            self.graph.constants.append(Constant(id, self.data(tensor), kind))
+            self.graph.constants.append(WeightSpec(id, self.data(tensor), kind))
             self.blob.buffers[id] = name
         return Ref(id)
 

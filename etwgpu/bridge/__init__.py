@@ -21,9 +21,9 @@ import numpy as np
 
 from etwgpu.errors import Error, FormatError, InputError
 from etwgpu.runtime.gpu.device import Device, get_device
-from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.plan_cache import cache_dir
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.serialization import blob, checks
 
 __all__ = ["register"]
@@ -45,7 +45,7 @@ class _Bridge:
     def __init__(self, library: ctypes.CDLL) -> None:
         self.library = library
         self.device: Device
-        self.delegates: dict[int, Executable] = {}
+        self.delegates: dict[int, GraphRunner] = {}
         self.handles = itertools.count(1)
         library.etwgpu_register.restype = library.etwgpu_set.restype = c_bool
         self.callbacks = (
@@ -68,7 +68,9 @@ class _Bridge:
                 raise FormatError("The file lacks some weights. If they are in a .ptd, pass it as data_path.")
             return memoryview(found[0])
 
-        executable = Executable(blob.read(ctypes.string_at(address, size)).graph, Store(self.device, data))
+        executable = GraphRunner(
+            blob.read(ctypes.string_at(address, size)).graph, WeightStore(self.device, data)
+        )
         executable.prepare()
         self.delegates[handle := next(self.handles)] = executable
         return handle

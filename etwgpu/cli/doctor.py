@@ -11,10 +11,10 @@ from etwgpu import cli
 from etwgpu.cli import common
 from etwgpu.errors import DeviceError
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Graph, Input, Node, Ref, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, TensorType
 from etwgpu.runtime.gpu.device import INSTALL_HINT, Device, adapters, get_device, name_of
-from etwgpu.runtime.graphs.runner import Executable
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.graphs.runner import GraphRunner
+from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.testing.tolerance import relative_error
 
 _FEATURES = ("shader-f16", "subgroup", "timestamp-query")
@@ -95,7 +95,7 @@ def _self_test(device: Device) -> float:
     a, b = (np.random.default_rng(0).random(shape, np.float32) for shape in ((65, 33), (33, 129)))
     graph = Graph(
         inputs=[
-            Input(i, name, TensorType(DType.float32, x.shape))
+            InputSpec(i, name, TensorType(DType.float32, x.shape))
             for i, (name, x) in enumerate({"a": a, "b": b}.items())
         ],
         nodes=[
@@ -104,6 +104,6 @@ def _self_test(device: Device) -> float:
         ],
         outputs=[Ref(3)],
     )
-    (got,) = Executable(graph, Store(device, dict[str, memoryview]().__getitem__)).run([a, b])
+    (got,) = GraphRunner(graph, WeightStore(device, dict[str, memoryview]().__getitem__)).run([a, b])
     weights = np.exp(a.astype(np.float64) @ b)
     return relative_error(np.asarray(got), weights / weights.sum(1, keepdims=True))

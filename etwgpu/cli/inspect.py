@@ -12,8 +12,8 @@ from etwgpu.ir import sym
 from etwgpu.ir.graph import TensorType
 from etwgpu.plan.plan import Dispatch, Options, Port
 from etwgpu.plan.target import Target
-from etwgpu.runtime.methods.from_pte import schedules
-from etwgpu.runtime.methods.steps import Host, Region, Schedule
+from etwgpu.runtime.methods.from_pte import steps_of
+from etwgpu.runtime.methods.steps import GpuStep, HostStep, MethodSteps
 from etwgpu.serialization import checks, model, pte
 
 _ACTIVATIONS = ("input", "output", "scratch")
@@ -27,7 +27,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     file = model.read(args.program, args.data)
-    planned = schedules(file)
+    planned = steps_of(file)
     methods = {
         name: _describe(file, name, planned[name]) for name in common.progress(list(planned), "methods")
     }
@@ -38,9 +38,9 @@ def run(args: argparse.Namespace) -> None:
     common.emit(args, {"file": str(args.program), "bytes": nbytes, "methods": methods}, *lines)
 
 
-def _describe(file: model.Model, name: str, schedule: Schedule) -> dict[str, Any]:
+def _describe(file: model.Model, name: str, schedule: MethodSteps) -> dict[str, Any]:
     method = file.methods[name]
-    signature, graphs = method.signature, [step.graph for step in schedule.steps if isinstance(step, Region)]
+    signature, graphs = method.signature, [step.graph for step in schedule.steps if isinstance(step, GpuStep)]
     sizes = checks.flat(getattr(p.type, "shape", p.type) for p in signature.inputs)
     atoms = [atom for size in sizes if isinstance(size, sym.Sym) for atom in sym.symbols(size)]
     names = {atom: f"s{i}" for i, atom in enumerate(dict.fromkeys(atoms))}
@@ -52,7 +52,7 @@ def _describe(file: model.Model, name: str, schedule: Schedule) -> dict[str, Any
         return str(sym.substitute(size, lambda a: sym.symbol(names[a], a.lo, a.hi))) if known else "?"
 
     def typed(label: str, kind: Any) -> dict[str, Any]:
-        if isinstance(kind, pte.Tensor):
+        if isinstance(kind, pte.TensorSlot):
             return typed(label, kind.type) | ({"shape": ["?"] * len(kind.type.shape)} if kind.dynamic else {})
         if isinstance(kind, TensorType | Port):
             return {"name": label, "dtype": kind.dtype.name, "shape": list(map(dimension, kind.shape))}
@@ -60,7 +60,7 @@ def _describe(file: model.Model, name: str, schedule: Schedule) -> dict[str, Any
 
     results = {slot: schedule.slots[slot] for slot in schedule.results}
     problems, dispatches, activations = dict(schedule.missing), 0, [0, 0]
-    for step in (step for step in schedule.steps if isinstance(step, Region)):
+    for step in (step for step in schedule.steps if isinstance(step, GpuStep)):
         try:
             plan = planner.plan(step.graph, file.data, Target(), Options())
         except Unsupported as error:
@@ -98,7 +98,9 @@ def _describe(file: model.Model, name: str, schedule: Schedule) -> dict[str, Any
         ),
         "activation_bytes": {"typical": activations[0], "max": activations[1] if bounded else None},
         "not_delegated": [vars(omission) for omission in signature.omissions],
-        "cpu_ops": sorted({step.node.op for step in schedule.steps if isinstance(step, Host) and step.torch}),
+        "cpu_ops": sorted(
+            {step.node.op for step in schedule.steps if isinstance(step, HostStep) and step.torch}
+        ),
         "cannot_run": problems,
     }
 

@@ -14,7 +14,7 @@ from etwgpu.errors import DeviceError
 from etwgpu.ir.graph import TensorType
 from etwgpu.ir.sym import Sym
 from etwgpu.runtime.methods import arguments as calls
-from etwgpu.runtime.methods.from_pte import schedules
+from etwgpu.runtime.methods.from_pte import steps_of
 from etwgpu.serialization import model
 from etwgpu.web import manifest, server, site
 
@@ -30,7 +30,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    planned = schedules(model.read(args.program, args.data))
+    planned = steps_of(model.read(args.program, args.data))
     manifest.refuse_host_work(planned)
     try:
         sample = _sample(args, planned)

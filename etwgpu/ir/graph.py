@@ -32,7 +32,7 @@ class TensorType:
 
 
 @dataclass(frozen=True)
-class Input:
+class InputSpec:
     """A tensor, or an integer when `type` is a size.
 
     Each symbol of the graph is, on its own, a dimension or the value of some input.
@@ -44,7 +44,7 @@ class Input:
 
 
 @dataclass(frozen=True)
-class Constant:
+class WeightSpec:
     """A weight, whose contiguous little-endian elements are the named data `key`."""
 
     id: int
@@ -53,7 +53,7 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class State:
+class StateSpec:
     """A mutable buffer, shared between graphs by `name`.
 
     It starts as the named data `key` (zeros if that is empty), and after a call it holds `update`.
@@ -84,9 +84,9 @@ class Node:
 
 @dataclass
 class Graph:
-    inputs: list[Input] = field(default_factory=list)
-    constants: list[Constant] = field(default_factory=list)
-    states: list[State] = field(default_factory=list)
+    inputs: list[InputSpec] = field(default_factory=list)
+    constants: list[WeightSpec] = field(default_factory=list)
+    states: list[StateSpec] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)
     outputs: list[Argument] = field(default_factory=list)
     precision: str = "f32"

@@ -11,7 +11,7 @@ from etwgpu.ir.tensor import Tensor
 class Primitive(Tensor):
     """A tensor that is always the root of a kernel."""
 
-    # An operand from `Tensor.stored`, whose memory the kernel changes in place.
+    # An operand from `Tensor.materialized`, whose memory the kernel changes in place.
     overwrites: Tensor | None = None
 
 
@@ -36,8 +36,8 @@ class Attention(Primitive):
     """`softmax(q @ k.T * scale + bias) @ v` over equal batch dimensions, without storing the scores.
 
     With `causal`, query `i` sees the keys up to `i + causal`. A query that sees no key gives
-    `blind`: zero for fused attention, NaN for a plain softmax. `spans` has, for each query, how many
-    keys at the front and at the back the bias hides; they are not even read.
+    `empty_row_value`: zero for fused attention, NaN for a plain softmax. `key_range` has, for each
+    query, how many keys at the front and at the back the bias hides; they are not even read.
     """
 
     def __init__(
@@ -48,14 +48,14 @@ class Attention(Primitive):
         bias: Tensor | None,
         scale: float,
         causal: Size | None,
-        blind: float,
-        spans: Tensor | None = None,
+        empty_row_value: float,
+        key_range: Tensor | None = None,
     ) -> None:
         super().__init__((*q.shape[:-1], v.shape[-1]), F32)
         self.q, self.k, self.v, self.bias = q, k, v, bias
-        self.scale, self.causal, self.blind = scale, causal, blind
-        self.spans = spans
-        self.operands = tuple(x for x in (q, k, v, bias, spans) if x is not None)
+        self.scale, self.causal, self.empty_row_value = scale, causal, empty_row_value
+        self.key_range = key_range
+        self.operands = tuple(x for x in (q, k, v, bias, key_range) if x is not None)
 
     @property
     def sizes(self) -> Index:
@@ -72,7 +72,7 @@ class Scatter(Primitive):
     def __init__(self, op: str, base: Tensor, offsets: Tensor, values: Tensor) -> None:
         super().__init__(base.shape, base.dtype)
         self.op, self.offsets, self.values = op, offsets, values
-        self.overwrites = base.stored()
+        self.overwrites = base.materialized()
         self.operands = (self.overwrites, offsets, values)
 
 

@@ -145,7 +145,7 @@ class Tensor(Arithmetic):
             shapes.require(fits, "size {} does not expand to {}", size, full)
         return self.view(shape, lambda *index: shapes.broadcast_index(index, self.shape, shape))
 
-    def stored(self, *order: int) -> Map:
+    def materialized(self, *order: int) -> Map:
         """A copy of its own in memory, dimensions in `order`, outermost first; contiguous by default."""
         copy = Map(self.shape, self.at(*variables(self.shape)))
         copy.order = order or tuple(range(self.rank))

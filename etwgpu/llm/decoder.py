@@ -12,8 +12,8 @@ import numpy as np
 from etwgpu.errors import InputError, Unsupported
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Graph, Input, Node, Ref, TensorType
-from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, TensorType
+from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.player.player import Pending
 from etwgpu.runtime.program import Program
 
@@ -78,11 +78,11 @@ class Decoder:
                 f"This file takes at least {sym.low(length)} tokens a call; export it to take one."
             )
         self.chunk = min(sym.high(length), MAX_CHUNK)
-        self._samplers: dict[int, Executable] = {}
+        self._samplers: dict[int, GraphRunner] = {}
         self._cached: list[int] = []
         self._turn = 0
 
-    def executable(self, sampling: Sampling) -> Executable:
+    def executable(self, sampling: Sampling) -> GraphRunner:
         """The model with the sampler as its last op."""
         base, top_k = self._base, 1 if sampling.temperature < 1e-6 else sampling.top_k
         if top_k not in self._samplers:
@@ -168,5 +168,5 @@ def _with_sampler(graph: Graph, top_k: int, dtype: DType) -> Graph:
         Node("etwgpu.sample.default", (Ref(settings + 1), Ref(settings), top_k), {}, (settings + 2,)),
         Node("aten._to_copy.default", (Ref(settings + 2),), {"dtype": dtype}, (settings + 3,)),
     ]
-    inputs = [*graph.inputs, Input(settings, "settings", TensorType(DType.float32, (3,)))]
+    inputs = [*graph.inputs, InputSpec(settings, "settings", TensorType(DType.float32, (3,)))]
     return replace(graph, inputs=inputs, nodes=graph.nodes + nodes, outputs=[Ref(settings + 3)])

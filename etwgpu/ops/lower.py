@@ -120,7 +120,7 @@ def lower(
     return result
 
 
-def _constant(constant: stored.Constant, data: Callable[[str], memoryview]) -> Tensor:
+def _constant(constant: stored.WeightSpec, data: Callable[[str], memoryview]) -> Tensor:
     """A single number becomes a literal: it needs no binding, and it can fold."""
     shape, dtype = constant.type.shape, constant.type.dtype
     if any(size != 1 for size in shape) or kind(dtype) > 2 or len(data(constant.key)) < dtype.itemsize:

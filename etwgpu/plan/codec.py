@@ -29,17 +29,19 @@ def to_json(plan: Plan) -> Json:
         return {"condition": row(c.condition), "message": c.message, "values": list(map(row, c.values))}
 
     return {
-        "page_bytes": plan.page_bytes,
+        "page_bytes": plan.segment_bytes,
         "buffers": [vars(buffer) | {"nbytes": row(buffer.nbytes)} for buffer in plan.buffers],
         "shaders": [dict(vars(shader)) for shader in plan.shaders],
         "setup": list(map(step, plan.setup)),
         "steps": list(map(step, plan.steps)),
+        "undo": [list(map(step, stage)) for stage in plan.undo],
         "inputs": list(map(port, plan.inputs)),
         "outputs": list(map(port, plan.outputs)),
         "checks": list(map(check, plan.checks)),
         "guards": list(map(row, plan.guards)),
         "faults": list(map(check, plan.faults)),
         "problems": plan.problems,
+        "copied_states": plan.copied_states,
         "rows": table.rows,
     }
 
@@ -64,15 +66,17 @@ def from_json(data: Json) -> Plan:
         return Check(size(c["condition"]), c["message"], tuple(map(size, c["values"])))
 
     return Plan(
-        page_bytes=data["page_bytes"],
+        segment_bytes=data["page_bytes"],
         buffers=[Buffer(**b | {"nbytes": size(b["nbytes"])}) for b in data["buffers"]],
         shaders=[Shader(**s | {"writes": tuple(s["writes"])}) for s in data["shaders"]],
         setup=list(map(step, data["setup"])),
         steps=list(map(step, data["steps"])),
+        undo=[list(map(step, stage)) for stage in data["undo"]],
         inputs=list(map(port, data["inputs"])),
         outputs=list(map(port, data["outputs"])),
         checks=list(map(check, data["checks"])),
         guards=list(map(size, data["guards"])),
         faults=list(map(check, data["faults"])),
         problems=data["problems"],
+        copied_states=data["copied_states"],
     )

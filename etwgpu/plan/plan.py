@@ -19,9 +19,12 @@ class Options:
     # Positions of the graph outputs to compute; None means all. State updates always happen.
     outputs: tuple[int, ...] | None = None
     # Symbol values that the plan must be able to run, given after one of its guards failed.
-    reach: tuple[tuple[str, int], ...] = ()
+    size_hints: tuple[tuple[str, int], ...] = ()
     # The candidate to take for some of `Plan.problems`, in place of the first.
     choices: tuple[tuple[str, int], ...] = ()
+    # When `Plan.undo` is made: if the plan itself can fail after it has changed a state; also if it
+    # cannot, since a later step of the method may; or never, which saves keeping the old values.
+    undo: Literal["faults", "always", "never"] = "faults"
 
 
 @dataclass(frozen=True)
@@ -95,7 +98,7 @@ class Readback:
 
 @dataclass(frozen=True)
 class Port:
-    """A contiguous tensor. Its bytes fill `buffers` in order, `Plan.page_bytes` to each.
+    """A contiguous tensor. Its bytes fill `buffers` in order, `Plan.segment_bytes` to each.
 
     An input that the plan never reads has no buffers.
     """
@@ -119,14 +122,19 @@ class Plan:
     """A call binds the symbols from its inputs, tests `checks` and `guards`, and runs `steps`.
 
     A failed check is the caller's mistake. A failed guard means that the sizes have outgrown this
-    plan, and another must be made with `Options.reach`.
+    plan, and another must be made with `Options.size_hints`.
+
+    The readbacks cut `steps` into stages. `undo` is empty, or has the dispatches that take back each
+    stage's changes to the states. After a failure a player runs those of the stages that ran, the last
+    stage's first. They read the call's scratch, so no other call of the plan may come between.
     """
 
-    page_bytes: int
+    segment_bytes: int
     buffers: list[Buffer] = field(default_factory=list)
     shaders: list[Shader] = field(default_factory=list)
     setup: list[Dispatch] = field(default_factory=list)
     steps: list[Dispatch | Readback] = field(default_factory=list)
+    undo: list[list[Dispatch]] = field(default_factory=list)
     # In the graph's order, with a size for an integer. Outputs follow `Options.outputs`, and a
     # bool, float or None among them is the result itself.
     inputs: list[Port | Size] = field(default_factory=list)
@@ -137,3 +145,5 @@ class Plan:
     faults: list[Check] = field(default_factory=list)
     # The kernels that can be made in several ways, and in how many.
     problems: dict[str, int] = field(default_factory=dict)
+    # The states that each call copies whole, where an update in place would not be right.
+    copied_states: list[str] = field(default_factory=list)

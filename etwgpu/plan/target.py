@@ -25,6 +25,6 @@ class Target:
         return self.software and self.browser
 
     @property
-    def page_bytes(self) -> int:
+    def segment_bytes(self) -> int:
         """A larger tensor is spread over several buffers of this size."""
         return self.max_binding_bytes // 256 * 256

@@ -33,9 +33,14 @@ class Group:
 
 class Fusion:
     def __init__(
-        self, flow: Flow, stored: set[Tensor], fuse: bool, pages: Callable[[Tensor | None], int], limit: int
+        self,
+        flow: Flow,
+        stored: set[Tensor],
+        fuse: bool,
+        segments: Callable[[Tensor | None], int],
+        limit: int,
     ) -> None:
-        self.flow, self.stored, self.pages, self.limit = flow, stored, pages, limit
+        self.flow, self.stored, self.segments, self.limit = flow, stored, segments, limit
         self.groups: list[Group] = []
         self.home: dict[Tensor, Group] = {}
         self._loads: dict[Tensor, Loads] = {}
@@ -82,7 +87,7 @@ class Fusion:
                 return False
             last = readers[0]
         loads = group.loads | self._loads[tensor]
-        if first in self.flow.constant or sum(map(self.pages, loads | group.open | {tensor})) > self.limit:
+        if first in self.flow.constant or sum(map(self.segments, loads | group.open | {tensor})) > self.limit:
             return False
         group.loads, group.open = loads, group.open | {tensor}
         group.roots.append(tensor)
@@ -118,7 +123,7 @@ class Fusion:
         if tensor in self.stored or free:
             loads = group.loads | (self._loads[tensor] - own)
             still_open = {t for t in group.open if not self._used_up(t, group, tensor)} | {tensor}
-            if sum(map(self.pages, loads | still_open)) <= self.limit:
+            if sum(map(self.segments, loads | still_open)) <= self.limit:
                 group.loads, group.open = loads, still_open
                 group.stored.append(tensor)
                 group.roots += [tensor] * isinstance(tensor, Reduce)

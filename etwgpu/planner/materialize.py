@@ -23,7 +23,7 @@ _CHEAP = frozenset(
 Loads = frozenset[Tensor | None]
 
 
-def realize(flow: Flow, fuse: bool, pages: Callable[[Tensor | None], int], limit: int) -> set[Tensor]:
+def realize(flow: Flow, fuse: bool, segments: Callable[[Tensor | None], int], limit: int) -> set[Tensor]:
     """The tensors that must be in memory, or in the registers of the kernel that reads them."""
     stored = {t for t in flow.tensors if flow.is_leaf(t) or not isinstance(t, Map) or t.order is not None}
     costs, folded, packed = _costs(flow, stored)
@@ -56,7 +56,7 @@ def realize(flow: Flow, fuse: bool, pages: Callable[[Tensor | None], int], limit
         else:
             for operand in flow.operands(tensor):
                 uses[operand][tensor, 0] = sym.typical(operand.numel)
-    while _relieve_bindings(flow, stored, pages, limit):
+    while _relieve_bindings(flow, stored, segments, limit):
         pass
     return stored
 
@@ -113,19 +113,19 @@ def loads_of(flow: Flow, tensor: Tensor, stored: set[Tensor], known: dict[Tensor
 
 
 def _relieve_bindings(
-    flow: Flow, stored: set[Tensor], pages: Callable[[Tensor | None], int], limit: int
+    flow: Flow, stored: set[Tensor], segments: Callable[[Tensor | None], int], limit: int
 ) -> bool:
     """Stores operands until each kernel binds at most `limit` buffers. Says whether it had to."""
     before = len(stored)
     known: dict[Tensor, Loads] = {}
     for tensor in flow.tensors:
-        written = pages(tensor) if tensor in stored and getattr(tensor, "overwrites", None) is None else 1
+        written = segments(tensor) if tensor in stored and getattr(tensor, "overwrites", None) is None else 1
         while (
             not flow.is_leaf(tensor)
-            and sum(map(pages, loads_of(flow, tensor, stored, known))) + written > limit
+            and sum(map(segments, loads_of(flow, tensor, stored, known))) + written > limit
         ):
             inlined = [t for t in flow.operands(tensor) if t not in stored]
-            gain = {t: sum(map(pages, known[t])) - pages(t) for t in inlined}
+            gain = {t: sum(map(segments, known[t])) - segments(t) for t in inlined}
             if not any(value > 0 for value in gain.values()):
                 total = sum(typical_bytes(t) for t in known[tensor] if t is not None)
                 raise Unsupported(

@@ -23,13 +23,13 @@ class Memory:
         setup: Sequence[Kernel],
         steps: Sequence[Kernel],
         fixed: Mapping[Storage, Buffer],
-        page_bytes: int,
+        segment_bytes: int,
         apart: bool,
     ) -> None:
         self.buffers: list[Buffer] = []
-        self._page_bytes = page_bytes
+        self._segment_bytes = segment_bytes
         self._fixed = dict(fixed) | _derived(setup, fixed)
-        self._pages: dict[Storage, tuple[int, ...]] = {}
+        self._segments: dict[Storage, tuple[int, ...]] = {}
         lives: dict[Storage, tuple[int, int]] = {}
         for moment, kernel in enumerate(steps):
             for storage in kernel.storages:
@@ -39,23 +39,23 @@ class Memory:
                     lives[storage] = (first, len(steps) if kind == "output" else moment)
         self._pool(lives)
 
-    def pages(self, storage: Storage) -> tuple[int, ...]:
+    def segments(self, storage: Storage) -> tuple[int, ...]:
         """The positions of its buffers."""
-        if storage not in self._pages:
+        if storage not in self._segments:
             whole, first = self._fixed[storage], len(self.buffers)
-            for page, nbytes in enumerate(self._sizes(storage)):
-                self.buffers.append(replace(whole, nbytes=nbytes, offset=page * self._page_bytes))
-            self._pages[storage] = tuple(range(first, len(self.buffers)))
-        return self._pages[storage]
+            for segment, nbytes in enumerate(self._sizes(storage)):
+                self.buffers.append(replace(whole, nbytes=nbytes, offset=segment * self._segment_bytes))
+            self._segments[storage] = tuple(range(first, len(self.buffers)))
+        return self._segments[storage]
 
     def _sizes(self, storage: Storage) -> list[Size]:
-        if storage.pages == 1:
+        if storage.segments == 1:
             return [storage.nbytes]
-        page = self._page_bytes
-        return [sym.clamp(storage.nbytes - n * page, 0, page) for n in range(storage.pages)]
+        segment = self._segment_bytes
+        return [sym.clamp(storage.nbytes - n * segment, 0, segment) for n in range(storage.segments)]
 
     def _pool(self, lives: Mapping[Storage, tuple[int, int]]) -> None:
-        """From the largest page down, each takes the first buffer that is free for its whole life."""
+        """From the largest segment down, each takes the first buffer that is free for its whole life."""
         wanted = [(size, storage) for storage in lives for size in self._sizes(storage)]
         busy: list[int] = []
         sizes: list[dict[Size, None]] = []
@@ -70,7 +70,7 @@ class Memory:
                 sizes.append({})
             busy[slot] |= moments
             sizes[slot][size] = None
-            self._pages[storage] = (*self._pages.get(storage, ()), slot)
+            self._segments[storage] = (*self._segments.get(storage, ()), slot)
         self.buffers += [Buffer("scratch", functools.reduce(sym.max, held)) for held in sizes]
 
 

@@ -12,7 +12,17 @@ from etwgpu.shaders.wgsl.storage import Storage
 REACH = 16
 
 
-def batches(kernels: Sequence[Kernel], status: Storage) -> list[list[Kernel]]:
+def merge_independent(kernels: Sequence[Kernel], status: Storage) -> list[tuple[Kernel, list[Kernel]]]:
+    """The kernel of each dispatch in running order, with those that it is made of."""
+    shared = _dispatches(kernels, status)
+    return [(parts[0] if len(parts) == 1 else siblings.merged(parts), parts) for parts in shared]
+
+
+def stays_alone(kernel: Kernel) -> bool:
+    return siblings.stays_alone(kernel)
+
+
+def _dispatches(kernels: Sequence[Kernel], status: Storage) -> list[list[Kernel]]:
     """The kernels in running order, with those of one dispatch together."""
     result: list[list[Kernel]] = []
     # For each storage, the dispatches that use it: whether they write, and at which sizes they run.

@@ -22,11 +22,10 @@ from etwgpu.planner.fusion import Fusion, Group
 from etwgpu.planner.layout import layouts
 from etwgpu.planner.materialize import realize
 from etwgpu.planner.memory import Memory
-from etwgpu.planner.merge import batches
+from etwgpu.planner.merge import merge_independent, stays_alone
 from etwgpu.planner.precision import halved
-from etwgpu.planner.repeats import Repeats
-from etwgpu.shaders import siblings
-from etwgpu.shaders.job import Job, Kernel, Surroundings
+from etwgpu.planner.repeats import KernelMemo
+from etwgpu.shaders.job import Job, Kernel, PlanContext
 from etwgpu.shaders.wgsl.storage import MAX_INDEX, Storage
 
 # Expressions are walked recursively, and inlining nests them a few thousand calls deep.
@@ -49,12 +48,12 @@ def plan(
     """
     options = options or Options()
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION))
-    lowered = ops.lower(graph, data, dict(options.reach), options.outputs)
+    lowered = ops.lower(graph, data, dict(options.size_hints), options.outputs)
     return _Planner(lowered, target, options, graph.precision == "f16").plan(ready)
 
 
 def _shader(kernel: Kernel) -> Shader:
-    writes = tuple(w for s, w in zip(kernel.storages, kernel.writes) for _ in range(s.pages))
+    writes = tuple(w for s, w in zip(kernel.storages, kernel.writes) for _ in range(s.segments))
     return Shader(kernel.source, writes, kernel.trusted)
 
 
@@ -63,20 +62,20 @@ class _Planner:
         self.lowered, self.target, self.batch = lowered, target, options.fuse and options.batch
         wanted = range(len(lowered.outputs)) if options.outputs is None else options.outputs
         self.outputs = [
-            x.stored() if isinstance(x, Tensor) else x for x in (lowered.outputs[n] for n in wanted)
+            x.materialized() if isinstance(x, Tensor) else x for x in (lowered.outputs[n] for n in wanted)
         ]
         flow, self.in_place, staged = self._flow()
 
         @cache
-        def pages(tensor: Tensor | None) -> int:
+        def segments(tensor: Tensor | None) -> int:
             return (
                 1
                 if tensor is None
-                else -(-max(sym.typical(tensor.numel), 1) * tensor.dtype.itemsize // target.page_bytes)
+                else -(-max(sym.typical(tensor.numel), 1) * tensor.dtype.itemsize // target.segment_bytes)
             )
 
-        stored = realize(flow, options.fuse, pages, target.max_bindings)
-        self.flow, fusion = flow, Fusion(flow, stored, options.fuse, pages, target.max_bindings)
+        stored = realize(flow, options.fuse, segments, target.max_bindings)
+        self.flow, fusion = flow, Fusion(flow, stored, options.fuse, segments, target.max_bindings)
         orders, strides = layouts(fusion)
         narrow = halved(flow, stored) if half else set()
         self.storages: dict[Tensor, Storage] = {
@@ -95,7 +94,7 @@ class _Planner:
         # The load's work comes first. States change last, once nothing reads their old values any more.
         self.groups = sorted(fusion.groups, key=lambda group: group.roots[0] not in flow.constant)
         for state, value in staged.items():
-            copy = value.stored()
+            copy = value.materialized()
             self.storages[copy], strides[copy] = self.storages[state], strides[value]
             self.groups.append(Group(copy.shape, [copy], {copy: variables(copy.shape)}, [copy], frozenset()))
         status = Storage.of(U32, (4,), target)
@@ -103,7 +102,7 @@ class _Planner:
         varying = (s for t, s in self.storages.items() if t not in flow.constant and s not in held)
         # Partial sums then add little to the peak of memory.
         spare = max([MIN_SPARE, *(sym.typical(s.nbytes) for s in varying)]) * options.split
-        self.around = Surroundings(target, spare, half, self.storages, strides, status, dict(options.choices))
+        self.context = PlanContext(target, spare, half, self.storages, strides, status, dict(options.choices))
 
     def _flow(self) -> tuple[Flow, dict[Tensor, State], dict[State, Tensor]]:
         """Also the copies of states that can be the states themselves, and the other states' new values."""
@@ -114,7 +113,7 @@ class _Planner:
         in_place: dict[Tensor, State] = {}
         for state, update in updates.items():
             copy = getattr(update, "overwrites", None)
-            whole = state.stored()
+            whole = state.materialized()
             if isinstance(copy, Map) and (copy.body, copy.order) == (whole.body, whole.order):
                 in_place[copy] = state
         if in_place:
@@ -123,13 +122,13 @@ class _Planner:
             in_place = {c: s for c, s in in_place.items() if readers[s] == [c] and s not in taken}
         direct = set(in_place.values())
         staged: dict[State, Tensor] = {
-            state: value.stored() for state, value in updates.items() if state not in direct
+            state: value.materialized() for state, value in updates.items() if state not in direct
         }
         results += [staged.get(state, value) for state, value in updates.items()]
         return Flow(results, sizes, set(in_place), self.lowered.origins), in_place, staged
 
     def _fixed(self) -> dict[Storage, Buffer]:
-        fixed = {self.around.status: Buffer("status", 16)}
+        fixed = {self.context.status: Buffer("status", 16)}
         handed_out = {*self.flow.items, *(x for x in self.outputs if isinstance(x, Tensor))}
         for tensor, storage in self.storages.items():
             if isinstance(tensor, Constant):
@@ -144,7 +143,7 @@ class _Planner:
         """Readers come first, so that each group knows which of its members anybody loads."""
         needed = {storage for storage, buffer in fixed.items() if buffer.kind in ("output", "state")}
         kernels: dict[Group, list[Kernel]] = {}
-        repeats, columns = Repeats(), Counter[Tensor | None]()
+        repeats, columns = KernelMemo(), Counter[Tensor | None]()
         for first, *others in (group.roots for group in self.groups if self.batch):
             if isinstance(first, Matmul) and not others and first.b in self.flow.constant:
                 columns[first.a] += sym.typical(first.shape[-1])
@@ -152,7 +151,7 @@ class _Planner:
             written = [t for t in group.stored if self.storages[t] in needed and t.numel != 0]
             if written:
                 job = Job(
-                    self.around,
+                    self.context,
                     group.space,
                     group.roots,
                     group.members,
@@ -164,7 +163,7 @@ class _Planner:
                 for kernel in kernels[group]:
                     if (
                         ready
-                        and siblings.stays_alone(kernel)
+                        and stays_alone(kernel)
                         and len((shader := _shader(kernel)).writes) <= self.target.max_bindings
                     ):
                         ready(shader, bool(kernel.params))
@@ -180,11 +179,9 @@ class _Planner:
             stages[-1][1].extend(t for t in group.stored if t in self.flow.items)
             stages += [([], [])] * bool(stages[-1][1])
         for stage, _ in stages if self.batch else ():
-            batched = batches(stage, self.around.status)
-            stage[:] = [parts[0] if len(parts) == 1 else siblings.merged(parts) for parts in batched]
-            nodes |= {
-                k: tuple(sorted({n for p in parts for n in nodes[p]})) for k, parts in zip(stage, batched)
-            }
+            merged = merge_independent(stage, self.context.status)
+            stage[:] = [kernel for kernel, _ in merged]
+            nodes |= {k: tuple(sorted({n for p in parts for n in nodes[p]})) for k, parts in merged}
         return stages
 
     def plan(self, ready: Ready | None) -> Plan:
@@ -197,13 +194,13 @@ class _Planner:
             nodes |= dict.fromkeys(made, self._nodes(group))
         stages = self._stages({group: kernels[group] for group in kernels if group not in at_load}, nodes)
         steps = [kernel for stage, _ in stages for kernel in stage]
-        memory = Memory(setup, steps, fixed, self.target.page_bytes, apart=bool(self.flow.items))
-        result = Plan(self.target.page_bytes, memory.buffers)
+        memory = Memory(setup, steps, fixed, self.target.segment_bytes, apart=bool(self.flow.items))
+        result = Plan(self.target.segment_bytes, memory.buffers)
         shaders: dict[Shader, int] = {}
 
         def dispatch(kernel: Kernel) -> Dispatch:
             shader = shaders.setdefault(_shader(kernel), len(shaders))
-            buffers = tuple(page for storage in kernel.storages for page in memory.pages(storage))
+            buffers = tuple(segment for storage in kernel.storages for segment in memory.segments(storage))
             if len(buffers) > self.target.max_bindings:
                 raise Unsupported(
                     f"a {kernel.label} kernel needs {len(buffers)} buffers, more than the device binds"
@@ -215,14 +212,16 @@ class _Planner:
         result.setup = list(map(dispatch, setup))
         for stage, items in stages:
             result.steps += map(dispatch, stage)
-            result.steps += (Readback(self.flow.items[t], memory.pages(self.storages[t])[0]) for t in items)
+            result.steps += (
+                Readback(self.flow.items[t], memory.segments(self.storages[t])[0]) for t in items
+            )
         used = dict.fromkeys(storage for kernel in steps for storage in kernel.storages)
 
         def port(value: Any) -> Any:
             if not isinstance(value, Tensor):
                 return value
             unread = isinstance(value, Input) and self.storages.get(value) not in used
-            return Port(value.dtype, value.shape, () if unread else memory.pages(self.storages[value]))
+            return Port(value.dtype, value.shape, () if unread else memory.segments(self.storages[value]))
 
         result.shaders = list(shaders)
         result.inputs, result.outputs = list(map(port, self.lowered.inputs)), list(map(port, self.outputs))
@@ -230,12 +229,15 @@ class _Planner:
             r.condition: Check(r.condition, r.message, r.values) for r in reversed(self.lowered.requirements)
         }
         result.checks = list(reversed(checks.values()))
-        room = (s.nbytes <= min(s.pages * self.target.page_bytes, MAX_INDEX * s.dtype.itemsize) for s in used)
-        result.guards = [guard for guard in dict.fromkeys([*room, *self.around.guards]) if guard != 1]
+        room = (
+            s.nbytes <= min(s.segments * self.target.segment_bytes, MAX_INDEX * s.dtype.itemsize)
+            for s in used
+        )
+        result.guards = [guard for guard in dict.fromkeys([*room, *self.context.guards]) if guard != 1]
         if 0 in result.guards:
             raise Unsupported("a loop is longer than this software driver runs; use a real GPU")
-        result.faults = [Check(0, message, (size,)) for message, size in self.around.faults]
-        result.problems = self.around.problems
+        result.faults = [Check(0, message, (size,)) for message, size in self.context.faults]
+        result.problems = self.context.problems
         return result
 
     def _nodes(self, group: Group) -> tuple[int, ...]:

@@ -10,7 +10,7 @@ from etwgpu.shaders.job import GENERATORS, Job, Kernel
 from etwgpu.shaders.wgsl.storage import Storage
 
 
-class Repeats:
+class KernelMemo:
     def __init__(self) -> None:
         self._made: dict[Hashable, tuple[list[Storage], list[Kernel]]] = {}
         self._stand_ins: dict[Hashable, Tensor] = {}
@@ -21,7 +21,7 @@ class Repeats:
             self._made[key] = storages, GENERATORS[type(job.roots[0])](job.roots[0], job)
             return self._made[key][1]
         theirs, kernels = self._made[key]
-        moved = {job.around.status: job.around.status, **dict(zip(theirs, storages, strict=True))}
+        moved = {job.context.status: job.context.status, **dict(zip(theirs, storages, strict=True))}
         # What the kernels made for themselves, such as partial sums, is made anew.
         return [
             replace(k, storages=tuple(moved.setdefault(s, replace(s)) for s in k.storages)) for k in kernels
@@ -36,13 +36,13 @@ class Repeats:
         def number(tensor: Tensor) -> int:
             if tensor not in numbers:
                 numbers[tensor] = len(numbers)
-                place = job.around.storages.get(tensor)
+                place = job.context.storages.get(tensor)
                 where = place and (storages.setdefault(place, len(storages)), *vars(place).values())
                 how = making(tensor) if place is None or tensor in job.members else None
                 about = (
                     tensor.shape,
                     tensor.dtype,
-                    tuple(job.around.strides.get(tensor, ())),
+                    tuple(job.context.strides.get(tensor, ())),
                     job.members.get(tensor),
                 )
                 forms.append((numbers[tensor], where, how, about))

@@ -10,7 +10,7 @@ import numpy as np
 
 from etwgpu.ir.graph import TensorType
 from etwgpu.profiler.ceilings import Ceilings, ceilings
-from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.methods.arguments import to_device
 from etwgpu.runtime.player.player import Timing
 from etwgpu.runtime.program import Program
@@ -82,11 +82,11 @@ def profile(
 ) -> Profile:
     """Medians over `calls` calls. They and the warm-up change the program's state as any call does."""
     chosen = program.method(method)
-    executions: list[tuple[Executable, list[Any]]] = []
+    executions: list[tuple[GraphRunner, list[Any]]] = []
     chosen.observe(lambda executable, inputs: executions.append((executable, inputs)), args, kwargs)
     call_seconds = _median(lambda: _timed(lambda: chosen.run(args, kwargs))[0], calls)
 
-    def submit(executable: Executable, inputs: list[Any]) -> float:
+    def submit(executable: GraphRunner, inputs: list[Any]) -> float:
         seconds, pending = _timed(lambda: executable.start(inputs))
         pending.result()
         return seconds
@@ -106,7 +106,7 @@ def profile(
     return Profile(program.device.name, kernels, call_seconds, host_seconds, program.stats.cpu_ops)
 
 
-def _profiles(executable: Executable, inputs: list[Any], calls: int) -> Iterator[list[Timing]]:
+def _profiles(executable: GraphRunner, inputs: list[Any], calls: int) -> Iterator[list[Timing]]:
     """The inputs stay on the GPU, which so has no pause in which to lower its clocks."""
     resident = [
         to_device(executable.device, x, spec.type.dtype)

@@ -10,7 +10,7 @@ from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Buffer, Dispatch, Plan, Shader
 from etwgpu.runtime.gpu.device import Device
 from etwgpu.runtime.player.player import Player, Timing
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.player.weights import WeightStore
 
 CHAINS, ROUNDS, THREADS = 16, 512, 256
 
@@ -37,7 +37,7 @@ def ceilings(device: Device) -> Ceilings:
         plan.shaders.append(Shader(template.render(chains=CHAINS, rounds=ROUNDS), (False, True)))
     timings: list[Timing] = []
     with device.use():
-        player = Player(plan, Store(device, dict[str, memoryview]().__getitem__))
+        player = Player(plan, WeightStore(device, dict[str, memoryview]().__getitem__))
         # An idle GPU takes a while to raise its clocks.
         while len(timings) < 4000 and sum(timing.seconds for timing in timings) < 0.5:
             player.start([], {}, timings=timings).result()

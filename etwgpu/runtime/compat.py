@@ -20,7 +20,7 @@ class Verification(enum.Enum):
 
 @dataclass(frozen=True)
 class TensorInfo:
-    _tensor: pte.Tensor
+    _tensor: pte.TensorSlot
 
     def sizes(self) -> tuple[Any, ...]:
         return self._tensor.type.shape
@@ -37,7 +37,7 @@ class TensorInfo:
 
 @dataclass(frozen=True)
 class MethodMeta:
-    _code: pte.Method
+    _code: pte.MethodCode
 
     def name(self) -> str:
         return self._code.name
@@ -55,7 +55,7 @@ class MethodMeta:
         return self._info(self._code.outputs, index)
 
     def _info(self, slots: list[int], index: int) -> TensorInfo:
-        if not 0 <= index < len(slots) or not isinstance(self._code.slots[slots[index]], pte.Tensor):
+        if not 0 <= index < len(slots) or not isinstance(self._code.slots[slots[index]], pte.TensorSlot):
             raise InputError(f"Method {self.name()!r} has no tensor at position {index}.")
         return TensorInfo(self._code.slots[slots[index]])
 

@@ -13,11 +13,11 @@ from etwgpu.plan.plan import Options
 from etwgpu.plan.target import Target
 from etwgpu.runtime.gpu.device import get_device
 from etwgpu.runtime.graphs import tuner
-from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.methods import cpu
-from etwgpu.runtime.methods.from_pte import schedules
-from etwgpu.runtime.methods.method import Method, Shared
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.methods.from_pte import steps_of
+from etwgpu.runtime.methods.method import Method, ProgramState
+from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.serialization import model
 from etwgpu.serialization.pte import Source
 
@@ -80,7 +80,7 @@ class Program:
         first = os.urandom(8) if seed is None else (seed % 2**64).to_bytes(8, "little")
         file.named[SEED_KEY] = memoryview(first)
         try:
-            planned = schedules(file)
+            planned = steps_of(file)
         except FormatError as error:
             raise FormatError(
                 f"Cannot load {source if isinstance(source, str) else 'this data'}: {error}."
@@ -90,14 +90,14 @@ class Program:
         self.device = get_device(device)
         tune = tuning.pop("tune", False)
         options, target = _tuned(tuning.pop("target", None) or self.device.target, tuning)
-        store = Store(self.device, file.data)
+        store = WeightStore(self.device, file.data)
 
-        def make(graph: Graph) -> Executable:
-            return Executable(
+        def make(graph: Graph) -> GraphRunner:
+            return GraphRunner(
                 graph, store, tuner.tuned(graph, store, options, target) if tune else options, target
             )
 
-        self._shared, self._extras = Shared(store, make), weakref.WeakSet[Executable]()
+        self._shared, self._extras = ProgramState(store, make), weakref.WeakSet[GraphRunner]()
         self._methods = {name: Method(file.methods[name], planned[name], self._shared) for name in planned}
         self._default = next(iter(planned)) if len(planned) == 1 else "forward"
         try:
@@ -143,7 +143,7 @@ class Program:
             )
         return self._methods[name]
 
-    def extra_executable(self, graph: Graph) -> Executable:
+    def extra_executable(self, graph: Graph) -> GraphRunner:
         """For tools: another graph over this program's weights and state, which closes with it."""
         self._extras.add(executable := self._shared.make(graph))
         return executable
@@ -177,7 +177,7 @@ class Program:
         """A copy loads the file anew, so it starts from the exported state."""
         return self._reload, ()
 
-    def _executables(self) -> list[Executable]:
+    def _executables(self) -> list[GraphRunner]:
         return [*self._extras, *(one for method in self._methods.values() for one in method.executables)]
 
 

@@ -20,8 +20,10 @@ class DeviceTensor:
         self.dtype = dtype
         self.shape = shape
         self.nbytes = math.prod(shape) * dtype.itemsize
-        self.page_bytes = page = device.target.max_binding_bytes
-        self.pages = [device.driver.buffer(min(self.nbytes - at, page)) for at in range(0, self.nbytes, page)]
+        self.segment_bytes = segment = device.target.max_binding_bytes
+        self.segments = [
+            device.driver.buffer(min(self.nbytes - at, segment)) for at in range(0, self.nbytes, segment)
+        ]
 
     def __repr__(self) -> str:
         return f"<DeviceTensor {self.dtype}{list(self.shape)} on {self.device.name}>"
@@ -30,20 +32,24 @@ class DeviceTensor:
         """A copy in host memory."""
         data = np.empty(self.nbytes, np.uint8)
         with self.device.use():
-            for i, page in enumerate(self.pages):
-                self.device.driver.read(page, data[i * self.page_bytes : (i + 1) * self.page_bytes])
+            for i, segment in enumerate(self.segments):
+                self.device.driver.read(segment, data[i * self.segment_bytes : (i + 1) * self.segment_bytes])
         return data.view(self.dtype.numpy).reshape(self.shape)
 
 
 def copies(
-    source: Sequence[GPUBuffer], source_page: int, target: Sequence[GPUBuffer], target_page: int, nbytes: int
+    source: Sequence[GPUBuffer],
+    source_segment: int,
+    target: Sequence[GPUBuffer],
+    target_segment: int,
+    nbytes: int,
 ) -> list[Copy]:
-    """Moves `nbytes` between two runs of pages."""
+    """Moves `nbytes` between two runs of segments."""
     moves: list[Copy] = []
     at = 0
     while at < nbytes:
-        (i, start), (j, offset) = divmod(at, source_page), divmod(at, target_page)
-        size = min(nbytes - at, source_page - start, target_page - offset)
+        (i, start), (j, offset) = divmod(at, source_segment), divmod(at, target_segment)
+        size = min(nbytes - at, source_segment - start, target_segment - offset)
         moves.append((source[i], start, target[j], offset, size + -size % 4))
         at += size
     return moves

@@ -7,7 +7,7 @@ from typing import Any
 from etwgpu.errors import FormatError, Unsupported
 from etwgpu.ir import size_table
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, State, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, StateSpec, TensorType, WeightSpec
 from etwgpu.ir.signature import Omission, Parameter, Signature, Tree
 from etwgpu.ir.sym import Size, Sym
 from etwgpu.serialization import checks
@@ -76,7 +76,7 @@ class _Writer:
     def tensor(self, tensor: TensorType) -> dict[str, Any]:
         return {"dtype": tensor.dtype.value, "shape": [self.sizes.add(size) for size in tensor.shape]}
 
-    def stored(self, stored: Constant | State, name: str) -> dict[str, Any]:
+    def stored(self, stored: WeightSpec | StateSpec, name: str) -> dict[str, Any]:
         return {"id": stored.id, "name": name, "key": stored.key, "type": self.tensor(stored.type)}
 
     def argument(self, value: Any) -> dict[str, Any]:
@@ -147,9 +147,12 @@ class _Reader:
 
     def blob(self, root: Any) -> Blob:
         graph = Graph(
-            [Input(i.id, i.name, self.argument(i.type, declares=True)) for i in root.inputs],
-            [Constant(c.id, c.key, self.tensor(c.type)) for c in root.constants],
-            [State(s.id, s.name, s.key, self.tensor(s.type), self.argument(s.update)) for s in root.states],
+            [InputSpec(i.id, i.name, self.argument(i.type, declares=True)) for i in root.inputs],
+            [WeightSpec(c.id, c.key, self.tensor(c.type)) for c in root.constants],
+            [
+                StateSpec(s.id, s.name, s.key, self.tensor(s.type), self.argument(s.update))
+                for s in root.states
+            ],
             [self.node(node) for node in root.nodes],
             [self.argument(output) for output in root.outputs],
             root.precision,

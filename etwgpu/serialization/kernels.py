@@ -11,7 +11,7 @@ from etwgpu.serialization import checks, pte
 
 
 @dataclass(frozen=True)
-class Kernel:
+class OutVariant:
     """The functional `op` behind a kernel, and a role for each of the kernel's arguments.
 
     A role is `_` for one to drop, or an optional `keyword=` and then `.` for a plain argument, `t` for
@@ -48,21 +48,25 @@ class Kernel:
         checks.require(all(isinstance(ref, Ref) for ref in results), f"a call of {call.op} has no result")
         if self.typed:
             first = results and slots[results[0].id]
-            checks.require(isinstance(first, pte.Tensor), f"a call of {call.op} has no result")
+            checks.require(isinstance(first, pte.TensorSlot), f"a call of {call.op} has no result")
             kwargs["dtype"] = slots[results[0].id].type.dtype
         return Node(self.op, tuple(args), kwargs, tuple(ref.id for ref in results))
 
 
-def known(name: str) -> Kernel | None:
+def known(name: str) -> OutVariant | None:
     """The kernel of that name, if it is one of ExecuTorch's own."""
     if name not in _table():
         return None
     op, *roles = _table()[name].split()
     typed = "+dtype" in roles
-    return Kernel(op, tuple(roles[: len(roles) - typed]), typed)
+    return OutVariant(op, tuple(roles[: len(roles) - typed]), typed)
 
 
 @cache
 def _table() -> dict[str, str]:
     lines = Path(__file__).with_name("kernels.txt").read_text(encoding="utf-8").splitlines()
     return {name: rest for name, _, rest in (line.partition(" ") for line in lines)}
+
+
+# Another name of this class, which programs may use.
+Kernel = OutVariant

@@ -21,17 +21,17 @@ SIGNATURE_KEY = "etwgpu/signature/{}"
 
 
 @dataclass
-class Method:
+class MethodFile:
     """`blobs` has the graph of each delegate call, by the position of its instruction."""
 
-    code: pte.Method
+    code: pte.MethodCode
     blobs: dict[int, Blob]
     signature: Signature
 
 
 @dataclass
 class Model:
-    methods: dict[str, Method] = field(default_factory=dict)
+    methods: dict[str, MethodFile] = field(default_factory=dict)
     named: dict[str, memoryview] = field(default_factory=dict)
     mapped: dict[str, os.stat_result] = field(default_factory=dict)
 
@@ -73,7 +73,7 @@ def _opened(source: Any, model: Model) -> Iterator[memoryview]:
         raise FormatError(f"Cannot load {source if is_path else 'this data'}: {error}.") from error
 
 
-def _method(code: pte.Method, model: Model, decoded: dict[int, Blob]) -> Method:
+def _method(code: pte.MethodCode, model: Model, decoded: dict[int, Blob]) -> MethodFile:
     blobs = {}
     for position, call in enumerate(code.instructions):
         if not isinstance(call, pte.DelegateCall):
@@ -84,7 +84,7 @@ def _method(code: pte.Method, model: Model, decoded: dict[int, Blob]) -> Method:
                 f"run. Export the model again with only WgpuPartitioner."
             )
         tensors = [code.slots[slot] for slot in call.args]
-        dtypes = [tensor.type.dtype if isinstance(tensor, pte.Tensor) else None for tensor in tensors]
+        dtypes = [tensor.type.dtype if isinstance(tensor, pte.TensorSlot) else None for tensor in tensors]
         if id(call.blob) not in decoded:
             ours = call.backend == blob.BACKEND_ID
             decoded[id(call.blob)] = found = blob.read(call.blob) if ours else vulkan.read(call.blob, dtypes)
@@ -96,7 +96,9 @@ def _method(code: pte.Method, model: Model, decoded: dict[int, Blob]) -> Method:
         checks.require(
             len(call.args) == len(graph.inputs) + len(graph.outputs), "a delegate's call does not fit"
         )
-    code.slots = [_contiguous(slot, model) if isinstance(slot, pte.Tensor) else slot for slot in code.slots]
+    code.slots = [
+        _contiguous(slot, model) if isinstance(slot, pte.TensorSlot) else slot for slot in code.slots
+    ]
 
     signatures = [found.signature for found in blobs.values()]
     if (key := SIGNATURE_KEY.format(code.name)) in model.named:
@@ -106,7 +108,7 @@ def _method(code: pte.Method, model: Model, decoded: dict[int, Blob]) -> Method:
     fits = leaves == len(signature.inputs) == len(code.inputs) and results <= len(code.outputs)
     fits &= signature.arguments.kind == "dict" and signature.positional <= len(signature.arguments.keys)
     checks.require(fits, f"the signature of method {code.name!r} does not fit it")
-    return Method(code, blobs, signature)
+    return MethodFile(code, blobs, signature)
 
 
 def _check_data(model: Model, key: str, kind: TensorType) -> None:
@@ -118,7 +120,7 @@ def _check_data(model: Model, key: str, kind: TensorType) -> None:
         checks.require(len(model.named[key]) >= checks.nbytes(kind), f"its weight {key!r} is cut short")
 
 
-def _contiguous(slot: pte.Tensor, model: Model) -> pte.Tensor:
+def _contiguous(slot: pte.TensorSlot, model: Model) -> pte.TensorSlot:
     """Checks a tensor's data, and puts channels-last data in plain order."""
     if not slot.key:
         return slot
@@ -134,7 +136,7 @@ def _contiguous(slot: pte.Tensor, model: Model) -> pte.Tensor:
     return replace(slot, key=key, dim_order=plain)
 
 
-def _stock_signature(code: pte.Method) -> Signature:
+def _stock_signature(code: pte.MethodCode) -> Signature:
     """What a .pte tells by itself: no names of positional arguments, and only upper bounds."""
     call = _tree(code.input_nesting)
     if not call or [child.kind for child in call.children] != ["tuple", "dict"]:
@@ -151,12 +153,12 @@ def _stock_signature(code: pte.Method) -> Signature:
 
     def declared(slot: int) -> Any:
         value = code.slots[slot]
-        if isinstance(value, pte.Tensor) and value.dynamic:
+        if isinstance(value, pte.TensorSlot) and value.dynamic:
             sizes = (sym.symbol(f"s{slot}_{d}", 0, sym.high(most)) for d, most in enumerate(value.type.shape))
             return TensorType(value.type.dtype, tuple(sizes))
         if type(value) is int and slot in read:
             return sym.symbol(f"s{slot}", -sym.INT64_MAX)
-        return value.type if isinstance(value, pte.Tensor) else value
+        return value.type if isinstance(value, pte.TensorSlot) else value
 
     inputs = tuple(map(Parameter, arguments.paths(), map(declared, code.inputs)))
     return Signature(arguments, len(args.children), inputs, _tree(code.output_nesting) or flat)
@@ -183,3 +185,7 @@ def _tree(text: str) -> Tree | None:
         return convert(json.loads(text)[1], 0)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
+
+
+# Another name of this class, which programs may use.
+Method = MethodFile

@@ -68,7 +68,7 @@ table Named { key: string; segment: uint; }
 
 
 @dataclass(frozen=True)
-class Tensor:
+class TensorSlot:
     """A tensor slot of a method. If it is `dynamic`, the sizes of its type are upper bounds.
 
     `key` names its data or initial value, laid out by `dim_order`. `place` is where ExecuTorch's own
@@ -114,8 +114,8 @@ Instruction: TypeAlias = KernelCall | DelegateCall | Move | JumpUnless | None
 
 
 @dataclass
-class Method:
-    """A slot holds a Tensor, a plain value, or a list with Refs to other slots."""
+class MethodCode:
+    """A slot holds a TensorSlot, a plain value, or a list with Refs to other slots."""
 
     name: str
     slots: list[Any]
@@ -130,7 +130,7 @@ class Method:
 class File:
     """`data` holds the named data, and the tensors of methods under the keys that their slots give."""
 
-    methods: dict[str, Method] = field(default_factory=dict)
+    methods: dict[str, MethodCode] = field(default_factory=dict)
     data: dict[str, memoryview] = field(default_factory=dict)
 
 
@@ -190,7 +190,7 @@ class _Reader:
         self.root, self.segments = root, segments
         self.data = _named(root, segments)
 
-    def method(self, method: Any) -> Method:
+    def method(self, method: Any) -> MethodCode:
         values = [slot.value for slot in method.values]
         checks.require(
             len(method.chains) == 1, f"method {method.name!r} has {len(method.chains)} chains, not 1"
@@ -218,7 +218,7 @@ class _Reader:
                     return JumpUnless(slots([action.condition])[0], action.target)
             return None
 
-        return Method(
+        return MethodCode(
             method.name,
             [self.slot(value, values) for value in values],
             slots(method.inputs),
@@ -242,7 +242,7 @@ class _Reader:
         checks.require(not nested, "a list holds a list")
         return [None if id is None else Ref(id) for id in ids]
 
-    def tensor(self, tensor: Any) -> Tensor:
+    def tensor(self, tensor: Any) -> TensorSlot:
         kind, extra, key = checks.tensor(tensor.dtype, tensor.sizes), tensor.extra, ""
         order = tuple(tensor.dim_order) or tuple(range(len(kind.shape)))
         if extra and extra.external:
@@ -254,7 +254,7 @@ class _Reader:
             key = f"pte/{group}/{tensor.data}/{checks.nbytes(kind)}"
             self.data[key] = self.contents(group, tensor.data, checks.nbytes(kind))
         place = tensor.place and (tensor.place.arena, tensor.place.high, tensor.place.low)
-        return Tensor(kind, tensor.dynamism != 0, order, key, extra.name if extra else "", place)
+        return TensorSlot(kind, tensor.dynamism != 0, order, key, extra.name if extra else "", place)
 
     def contents(self, group: int | None, index: int, length: int) -> memoryview:
         """The data of a constant, or with a `group`, the initial value of a mutable tensor."""
@@ -266,3 +266,8 @@ class _Reader:
             )
         segment = checks.item(self.segments, pieces.segment, "segment")
         return checks.span(segment, checks.item(pieces.offsets, index, "constant"), length, "a tensor")
+
+
+# Other names of these classes, which programs may use.
+Method = MethodCode
+Tensor = TensorSlot

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from etwgpu.ir.dtype import FLOATS, DType
-from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, State, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, StateSpec, TensorType, WeightSpec
 from etwgpu.serialization import checks, kernels
 from etwgpu.serialization.blob import Blob
 from etwgpu.serialization.flatbuffer import Schema
@@ -90,7 +90,7 @@ class _Reader:
             graph.outputs.append(self.convert(result, _narrow(dtype)) if dtype else result)
         changed = [constant for constant in graph.constants if constant.id in self.written]
         graph.constants = [constant for constant in graph.constants if constant.id not in self.written]
-        graph.states = [State(c.id, str(c.id), c.key, c.type, self.latest[c.id]) for c in changed]
+        graph.states = [StateSpec(c.id, str(c.id), c.key, c.type, self.latest[c.id]) for c in changed]
         return self.blob
 
     def value(self, id: int) -> Any:
@@ -109,7 +109,7 @@ class _Reader:
         value, kind = self.value(id), TensorType(dtype, (1,)) if dtype else 0
         if value.kind == "Tensor":
             kind = checks.tensor(_narrow(dtype or _outer_dtype(value)).value, value.shape)
-        self.graph.inputs.append(Input(id, f"value {id}", kind))
+        self.graph.inputs.append(InputSpec(id, f"value {id}", kind))
         as_number = dtype and value.kind != "Tensor"
         self.latest[id] = self.emit("aten._local_scalar_dense.default", Ref(id)) if as_number else Ref(id)
 
@@ -120,7 +120,7 @@ class _Reader:
             contents = checks.span(self.inline, stored.offset, stored.length, "a weight")
             self.budget -= len(contents) >> 10
             self.blob.data[key := hashlib.sha256(contents).hexdigest()] = contents
-        self.graph.constants.append(Constant(id, key, kind))
+        self.graph.constants.append(WeightSpec(id, key, kind))
         return self.convert(Ref(id), DType.float32) if self.half and kind.dtype is DType.float16 else Ref(id)
 
     def argument(self, id: int, nested: bool = False) -> Any:

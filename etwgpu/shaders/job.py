@@ -38,7 +38,7 @@ def generates(root: type[Tensor], *, epilogue: bool = False) -> Callable[[G], G]
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One dispatch. Its bindings are the pages of `storages` in order, then the parameters."""
+    """One dispatch. Its bindings are the segments of `storages` in order, then the parameters."""
 
     source: str
     storages: tuple[Storage, ...]
@@ -53,12 +53,12 @@ class Kernel:
 
 
 @dataclass
-class Surroundings:
+class PlanContext:
     """What all the kernels of a plan share."""
 
     target: Target
     # The bytes that partial results may take, where a kernel becomes two only because that is faster.
-    spare: int
+    split_k_bytes: int
     # Whether products may be taken in float16.
     half: bool
     # Where a tensor is in memory. One that is missing is computed by whoever reads it.
@@ -82,7 +82,7 @@ class Job:
     itself, and `earlier` those that it finds in memory; the rest are Maps of them.
     """
 
-    around: Surroundings
+    context: PlanContext
     space: Index
     roots: list[Tensor]
     members: Mapping[Tensor, Index]
@@ -96,14 +96,14 @@ class Job:
 
     @property
     def target(self) -> Target:
-        return self.around.target
+        return self.context.target
 
     def storage(self, tensor: Tensor) -> Storage:
-        return self.around.storages[tensor]
+        return self.context.storages[tensor]
 
     def order(self, tensor: Tensor) -> list[int]:
         """The dimensions from the slowest in memory to the fastest, without those of size one."""
-        strides = self.around.strides[tensor]
+        strides = self.context.strides[tensor]
         dims = [dim for dim, size in enumerate(tensor.shape) if size != 1]
         return sorted(dims, key=lambda dim: -strides[dim])
 
@@ -111,7 +111,7 @@ class Job:
         """An element of a tensor outside the group, in terms of loads."""
         key = (tensor, tuple(0 if size == 1 else i for i, size in zip(index, tensor.shape)))
         if key not in self._reads:
-            if tensor in self.around.storages:
+            if tensor in self.context.storages:
                 self._reads[key] = self.storage(tensor).load(key[1]).to(tensor.dtype)
             else:
                 assert isinstance(tensor, Map)
@@ -150,7 +150,7 @@ class Job:
     def guard(self, condition: Size) -> None:
         """Plans again, with the live sizes as the typical ones, before a call that breaks `condition`."""
         if condition != 1:
-            self.around.guards[condition] = None
+            self.context.guards[condition] = None
 
     def limit_loops(self, iterations: Size) -> None:
         if self.target.software:
@@ -158,5 +158,5 @@ class Job:
 
     def choose(self, problem: str, candidates: Sequence[T]) -> T:
         """The first of some equivalent ways to do `problem`, unless tuning found a faster one."""
-        self.problem, self.around.problems[problem] = problem, len(candidates)
-        return candidates[self.around.choices.get(problem, 0) % len(candidates)]
+        self.problem, self.context.problems[problem] = problem, len(candidates)
+        return candidates[self.context.choices.get(problem, 0) % len(candidates)]

@@ -59,7 +59,8 @@ def fit_together(kernels: Sequence[Kernel]) -> bool:
     shared = sum(int(count) * 4 * int(kind[3] if kind.startswith("vec") else 1) for _, kind, count in arrays)
     return (
         all(k.module.threads == threads or _is_loose(k) for k in kernels)
-        and sum(storage.pages for storage in {s for k in kernels for s in k.storages}) <= target.max_bindings
+        and sum(storage.segments for storage in {s for k in kernels for s in k.storages})
+        <= target.max_bindings
         and shared <= target.max_workgroup_bytes
         and sum(len(kernel.source) for kernel in kernels) <= MAX_TEXT
     )

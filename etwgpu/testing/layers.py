@@ -13,7 +13,7 @@ from etwgpu.backend.aliases import with_own_buffers
 from etwgpu.backend.values import op_name, origin
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import Ref
-from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.methods import arguments
 from etwgpu.runtime.methods.method import Method
 from etwgpu.testing.comparison import Layer, as_value
@@ -43,12 +43,12 @@ def _kept(method: Method, call: Any) -> dict[Any, list[Any]]:
     """The tensors of a call by module, source line and shape, which outlast ExecuTorch's decompositions."""
     found = defaultdict(list)
 
-    def probe(executable: Executable, inputs: list[Any]) -> None:
+    def probe(executable: GraphRunner, inputs: list[Any]) -> None:
         graph = executable.graph
         values = [(node, value) for node in graph.nodes for value in node.results if value is not None]
         states = [replace(state, update=None) for state in graph.states]
         everything = replace(graph, states=states, outputs=[Ref(value) for _, value in values])
-        twin = Executable(everything, executable.store, executable.options, executable.target)
+        twin = GraphRunner(everything, executable.store, executable.options, executable.target)
         try:
             results = twin.run(inputs)
         finally:

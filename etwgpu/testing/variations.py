@@ -8,7 +8,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from etwgpu.ir import sym
-from etwgpu.ir.graph import Input, TensorType
+from etwgpu.ir.graph import InputSpec, TensorType
 from etwgpu.ir.signature import Signature
 from etwgpu.runtime.graphs.runner import bind
 from etwgpu.runtime.methods import arguments
@@ -23,7 +23,7 @@ def variations(signature: Signature, call: Any) -> Iterator[Any]:
     """`call` with one dynamic size changed at a time, and then with all at their lower bounds."""
     leaves = arguments.flatten(signature, *call)
     sized = [(p, x) for p, x in zip(signature.inputs, leaves) if isinstance(p.type, TensorType | sym.Sym)]
-    specs = [Input(0, p.name, p.type) for p, _ in sized]  # type: ignore[arg-type]
+    specs = [InputSpec(0, p.name, p.type) for p, _ in sized]  # type: ignore[arg-type]
     example = bind(specs, [arguments.convert(p, x) for p, x in sized])
     shapes = [spec.type.shape if isinstance(spec.type, TensorType) else (spec.type,) for spec in specs]
     atoms = {atom.name: atom for shape in shapes for size in shape for atom in sym.symbols(size)}

@@ -8,13 +8,13 @@ from typing import Any
 
 from etwgpu.errors import Unsupported
 from etwgpu.ir import sym
-from etwgpu.ir.graph import Graph, Input, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, TensorType
 from etwgpu.ir.size_table import SizeTable
 from etwgpu.plan.codec import Json, to_json
 from etwgpu.plan.plan import Options, Plan
 from etwgpu.plan.target import Target
 from etwgpu.runtime.methods import scalars
-from etwgpu.runtime.methods.steps import HOST_ONLY, Host, Jump, Region, Schedule
+from etwgpu.runtime.methods.steps import HOST_ONLY, GpuStep, HostStep, Jump, MethodSteps
 from etwgpu.runtime.plan_cache import Data, cached_plan
 from etwgpu.serialization import model, pte
 
@@ -28,8 +28,8 @@ TARGETS = {
 }
 
 
-def refuse_host_work(schedules: Mapping[str, Schedule]) -> None:
-    steps = [step for schedule in schedules.values() for step in schedule.steps if isinstance(step, Host)]
+def refuse_host_work(schedules: Mapping[str, MethodSteps]) -> None:
+    steps = [step for schedule in schedules.values() for step in schedule.steps if isinstance(step, HostStep)]
     names = {step.node.op for step in steps if step.node.op not in (scalars.MOVE, scalars.ITEM)}
     names.update(op for schedule in schedules.values() for op in schedule.missing)
     if names:
@@ -37,18 +37,18 @@ def refuse_host_work(schedules: Mapping[str, Schedule]) -> None:
             f"A browser runs only GPU work, but these ops need the CPU: {', '.join(sorted(names))}."
         )
     tensors = [
-        slot for schedule in schedules.values() for slot in schedule.slots if isinstance(slot, pte.Tensor)
+        slot for schedule in schedules.values() for slot in schedule.slots if isinstance(slot, pte.TensorSlot)
     ]
     if any(tensor.type.dtype in HOST_ONLY for tensor in tensors):
         raise Unsupported("A browser has no float64. Export a model that takes and gives float32.")
 
 
-def describe(method: model.Method, schedule: Schedule, graphs: list[Graph]) -> Json:
+def describe(method: model.MethodFile, schedule: MethodSteps, graphs: list[Graph]) -> Json:
     """A step that runs a graph has its position in `graphs`, which gains them."""
 
-    def step(one: Region | Host | Jump) -> Json:
+    def step(one: GpuStep | HostStep | Jump) -> Json:
         ends = {"inputs": one.inputs, "outputs": one.outputs}
-        if isinstance(one, Region):
+        if isinstance(one, GpuStep):
             graphs.append(one.graph)
             return {"graph": len(graphs) - 1, **ends}
         return (
@@ -65,7 +65,7 @@ def describe(method: model.Method, schedule: Schedule, graphs: list[Graph]) -> J
     ]
     fixed = {slot: p.type for slot, p in zip(inputs, signature.inputs) if (slot, p) not in given}
     return {
-        "inputs": interface([Input(slot, p.name, p.type) for slot, p in given]),  # type: ignore[arg-type]
+        "inputs": interface([InputSpec(slot, p.name, p.type) for slot, p in given]),  # type: ignore[arg-type]
         "outputs": [
             {
                 "name": name or "output",
@@ -82,12 +82,12 @@ def describe(method: model.Method, schedule: Schedule, graphs: list[Graph]) -> J
 
 
 def _stored(value: Any) -> Json:
-    if not isinstance(value, pte.Tensor):
+    if not isinstance(value, pte.TensorSlot):
         return {"value": value}
     return {"key": value.key, "dtype": value.type.dtype, "shape": value.type.shape}
 
 
-def interface(inputs: list[Input]) -> Json:
+def interface(inputs: list[InputSpec]) -> Json:
     """What inputs must be. A size is a row of `rows`, and one that gives a symbol its value has `binds`."""
     table = SizeTable()
 
@@ -101,7 +101,7 @@ def interface(inputs: list[Input]) -> Json:
             "binds": binds,
         }
 
-    def one(spec: Input) -> Json:
+    def one(spec: InputSpec) -> Json:
         kind = spec.type
         dtype, shape = (kind.dtype, kind.shape) if isinstance(kind, TensorType) else (None, (kind,))
         return {"name": spec.name, "slot": spec.id, "dtype": dtype, "sizes": list(map(size, shape))}
@@ -133,5 +133,5 @@ def _plan(graph: Graph, data: Data, target: Target) -> Plan:
     largest = {atom.name: atom.hi for guard in plan.guards for atom in sym.symbols(guard) if atom.hi < 2**31}
     if not all(sym.evaluate(guard, largest) for guard in plan.guards):
         with contextlib.suppress(Unsupported):
-            return cached_plan(graph, data, target, Options(reach=tuple(sorted(largest.items()))))
+            return cached_plan(graph, data, target, Options(size_hints=tuple(sorted(largest.items()))))
     return plan

@@ -15,7 +15,7 @@ from etwgpu.errors import Error
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import SEED_KEY, Graph
 from etwgpu.plan.codec import Json
-from etwgpu.runtime.methods.from_pte import schedules
+from etwgpu.runtime.methods.from_pte import steps_of
 from etwgpu.serialization import model
 from etwgpu.serialization.files import replacing
 from etwgpu.serialization.pte import Source
@@ -41,7 +41,7 @@ def write(
     """Returns the names of the files. `sample` is a method, with its inputs and outputs by name."""
     file, graphs = model.read(source, data), list[Graph]()
     file.named[SEED_KEY] = memoryview(bytes(8))
-    planned = schedules(file)
+    planned = steps_of(file)
     manifest.refuse_host_work(planned)
     methods = {name: manifest.describe(file.methods[name], planned[name], graphs) for name in planned}
     made = {

@@ -91,8 +91,8 @@ def test_bench_and_profile_make_up_inputs(etwgpu):
     assert " ms" in etwgpu("bench m.pte --calls 3")
     assert "linear" in etwgpu("profile m.pte --calls 2 --trace trace.json")
     with open("trace.json") as file:
-        spans = [event for event in json.load(file)["traceEvents"] if event.get("args", {}).get("ops")]
-    assert any("aten.linear.default" in span["args"]["ops"] for span in spans)
+        key_range = [event for event in json.load(file)["traceEvents"] if event.get("args", {}).get("ops")]
+    assert any("aten.linear.default" in span["args"]["ops"] for span in key_range)
 
 
 def test_compare_passes_the_right_file_and_fails_another(etwgpu, made):

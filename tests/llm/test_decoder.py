@@ -7,12 +7,12 @@ from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 import etwgpu
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Graph, Input, Node, Ref, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, TensorType
 from etwgpu.llm import huggingface
 from etwgpu.llm.decoder import Decoder, Sampling
 from etwgpu.runtime.gpu.device import get_device
-from etwgpu.runtime.graphs.runner import Executable
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.graphs.runner import GraphRunner
+from etwgpu.runtime.player.weights import WeightStore
 
 GREEDY, PROMPT = Sampling(), list(range(100, 130))
 
@@ -96,9 +96,9 @@ def test_a_tied_embedding_is_stored_and_uploaded_once(quantize, small, etwgpu_lo
 def test_tokens_are_drawn_with_the_probabilities_of_transformers(top_k, top_p):
     logits = torch.randn(1, 2500, generator=torch.Generator().manual_seed(0)) * 5
     kinds = [TensorType(DType.float32, shape) for shape in ((1, 2500), (3,))]
-    graph = Graph([Input(n, "", kind) for n, kind in enumerate(kinds)], outputs=[Ref(2)])
+    graph = Graph([InputSpec(n, "", kind) for n, kind in enumerate(kinds)], outputs=[Ref(2)])
     graph.nodes.append(Node("etwgpu.sample.default", (Ref(0), Ref(1), top_k), {}, (2,)))
-    sampler = Executable(graph, Store(get_device(), None))
+    sampler = GraphRunner(graph, WeightStore(get_device(), None))
     # Evenly spaced draws give each token its share, to within one.
     draws = [np.array([1.3, top_p, (n + 0.5) / 200], np.float32) for n in range(200)]
     counts = collections.Counter(sampler.run([logits.numpy(), draw])[0].item() for draw in draws)

@@ -7,7 +7,7 @@ import torch
 
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, TensorType, WeightSpec
 
 RUNS = 3
 LARGEST, MOST_ELEMENTS = 500, 20_000
@@ -74,14 +74,14 @@ class Builder:
             self.values([self.symbols.get(n, [n] * RUNS)[run] for n in shape], dtype) for run in range(RUNS)
         ]
         self.inputs.append(Value(Ref(number := next(self.ids)), runs))
-        self.graph.inputs.append(Input(number, f"x{number}", TensorType(dtype_of(dtype), tuple(shape))))
+        self.graph.inputs.append(InputSpec(number, f"x{number}", TensorType(dtype_of(dtype), tuple(shape))))
         return self.inputs[-1]
 
     def constant(self, tensor):
         number = next(self.ids)
         self.data[str(number)] = memoryview(tensor.numpy().tobytes())
         kind = TensorType(dtype_of(tensor.dtype), tuple(tensor.shape))
-        self.graph.constants.append(Constant(number, str(number), kind))
+        self.graph.constants.append(WeightSpec(number, str(number), kind))
         return Value(Ref(number), [tensor] * RUNS)
 
     def pick(self):

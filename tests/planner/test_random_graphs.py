@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from etwgpu.plan.plan import Options
 from etwgpu.plan.target import Target
 from etwgpu.runtime.gpu.device import get_device
-from etwgpu.runtime.graphs.runner import Executable
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.graphs.runner import GraphRunner
+from etwgpu.runtime.player.weights import WeightStore
 from tests.planner.random_graphs import RUNS, Builder
 
 
@@ -29,8 +29,8 @@ def test_random_graphs_match_eager_with_fusion_on_and_off(random):
     note("\n".join(map(str, [built.symbols, *built.graph.inputs, *built.graph.nodes, built.graph.outputs])))
     target = random.choice([device.target, replace(Target(), software=device.target.software)])
     for fuse in (True, False):
-        executable = Executable(
-            built.graph, Store(device, built.data.__getitem__), Options(fuse=fuse), target
+        executable = GraphRunner(
+            built.graph, WeightStore(device, built.data.__getitem__), Options(fuse=fuse), target
         )
         for run in range(RUNS):
             results = executable.run([value.runs[run].numpy() for value in built.inputs])

@@ -52,17 +52,17 @@ def chain(length=1, n=N, width=64):
     )
 
 
-def paged(page):
-    """x + 1 for up to three pages."""
-    counts = [sym.clamp(N - i * page // 4, 0, page // 4) for i in range(3)]
+def paged(segment):
+    """x + 1 for up to three segments."""
+    counts = [sym.clamp(N - i * segment // 4, 0, segment // 4) for i in range(3)]
     return Plan(
-        page,
+        segment,
         [Buffer(kind, 4 * count) for kind in ("input", "output") for count in counts],
         [shader("xY", "Y[i] = x[i] + 1.0;")],
         steps=[over(count, 0, i, 3 + i) for i, count in enumerate(counts)],
         inputs=[vector(N, 0, 1, 2)],
         outputs=[vector(N, 3, 4, 5)],
-        guards=[3 * page // 4 >= N],
+        guards=[3 * segment // 4 >= N],
     )
 
 

@@ -18,9 +18,9 @@ import etwgpu
 from etwgpu import ops
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, TensorType
-from etwgpu.runtime.methods.from_pte import schedules
-from etwgpu.runtime.methods.steps import Region
+from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, TensorType, WeightSpec
+from etwgpu.runtime.methods.from_pte import steps_of
+from etwgpu.runtime.methods.steps import GpuStep
 from etwgpu.serialization import blob, checks, model, pte, vulkan
 from etwgpu.serialization.flatbuffer import Schema
 from etwgpu.testing import goldens
@@ -56,9 +56,9 @@ def samples(export, bundled, tmp_path_factory):
 
     def whole(file, data=None):
         read = model.read(file, data)
-        for schedule in schedules(read).values():
+        for schedule in steps_of(read).values():
             for step in schedule.steps:
-                if isinstance(step, Region):
+                if isinstance(step, GpuStep):
                     ops.lower(step.graph, read.data)
 
     def delegate(file):
@@ -163,7 +163,7 @@ def test_what_is_no_pte_is_named(source, message):
 
 
 N = sym.symbol("n", 1, 9)
-X = Input(0, "x", TensorType(DType.float32, (N,)))
+X = InputSpec(0, "x", TensorType(DType.float32, (N,)))
 NEG = Node("aten.neg.default", (Ref(0),), {}, (1,))
 
 
@@ -181,7 +181,7 @@ def nested(depth):
         (Graph([X], nodes=[NEG, NEG]), "value 1 is defined twice"),
         (Graph([X], outputs=[sym.symbol("m")]), "follows from no input"),
         (Graph([X], outputs=[nested(60)]), "nested too deeply"),
-        (Graph([X], [Constant(1, "w", TensorType(DType.int8, (1 << 30, 1 << 30)))]), "larger than 1 TiB"),
+        (Graph([X], [WeightSpec(1, "w", TensorType(DType.int8, (1 << 30, 1 << 30)))]), "larger than 1 TiB"),
         (Graph([replace(X, type=TensorType(DType.int8, (1,) * 33))]), "33 dimensions; the limit is 32"),
         (Graph([X], precision="f8"), "precision 'f8' is unknown"),
     ],

@@ -118,7 +118,7 @@ def _packed(weight: Tensor, *order: int) -> Tensor:
     """A plain weight is laid out for its kernel once, at load."""
     if isinstance(weight, Map) and weight.operands and weight is weight.operands[0].to(weight.dtype):
         return _packed(weight.operands[0], *order).to(weight.dtype)
-    return weight.stored(*order) if isinstance(weight, Constant) else weight
+    return weight.materialized(*order) if isinstance(weight, Constant) else weight
 
 
 def per_channel(values: Tensor, rank: int) -> Tensor:

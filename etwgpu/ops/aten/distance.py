@@ -42,7 +42,7 @@ def pdist(x: Tensor, p: float = 2.0) -> Tensor:
     def first(pair: Size) -> Expr:
         return count_leading(rows, lambda row: expr.of(before(row + 1) <= pair, DType.bool))
 
-    firsts = build([pairs], first).stored()
+    firsts = build([pairs], first).materialized()
 
     def gap(pair: Size, column: Size) -> Expr:
         row = expr.as_index(firsts.at(pair), rows)

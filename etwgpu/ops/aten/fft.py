@@ -67,7 +67,7 @@ def _transform(real: Tensor, imag: Tensor | None, sign: int, keep: Size) -> tupl
             signal, matrix = real, cat([cos, sin], 1)
         else:
             signal, matrix = cat([real, imag], -1), cat([cat([cos, sin], 1), cat([-sin, cos], 1)])
-        both = matmul(signal.unsqueeze(0), matrix.stored()).without(0)
+        both = matmul(signal.unsqueeze(0), matrix.materialized()).without(0)
         return both.narrow(-1, 0, keep), both.narrow(-1, keep, keep)
 
     # Cooley and Tukey: transform the columns of a grid, turn each entry, then transform the rows.

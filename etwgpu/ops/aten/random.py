@@ -28,7 +28,7 @@ def next_seed() -> Tensor:
 
 def words(shape: list[Size]) -> Tensor:
     """64 random bits for each element."""
-    stream: Tensor = ((SEED ^ next(DRAWS.get(itertools.count())) + 1).call("scramble")).stored()
+    stream: Tensor = ((SEED ^ next(DRAWS.get(itertools.count())) + 1).call("scramble")).materialized()
     places = build(shape, lambda *index: expr.of(shapes.flatten(index, shape), I64))
     return (stream + places * _GOLDEN).call("scramble")
 

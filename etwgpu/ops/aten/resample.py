@@ -180,13 +180,15 @@ def _filter(x: Tensor, dim: int, axis: Stretch, radius: int) -> Tensor:
         )
 
     weights = build((axis.length, taps), weight)
-    weights = where(weights.eq(0), 0, weights / reduce("add", weights, [1])).stored()
+    weights = where(weights.eq(0), 0, weights / reduce("add", weights, [1])).materialized()
 
     def term(index: Index, tap: Index) -> Expr:
         at, share = _clamp(position(index[dim], *tap)[0], axis.size - 1), weights.at(index[dim], *tap)
         return expr.select(share.eq(0), 0, x.at(*index[:dim], at, *index[dim + 1 :]) * share)
 
-    return over("add", (*x.shape[:dim], axis.length, *x.shape[dim + 1 :]), [taps], term, unroll=9).stored()
+    return over(
+        "add", (*x.shape[:dim], axis.length, *x.shape[dim + 1 :]), [taps], term, unroll=9
+    ).materialized()
 
 
 def antialiased(

@@ -168,7 +168,7 @@ def embedding_bag(
         return expr.select(padding, -1, bag)
 
     # In eager the last bag takes the rest of the ids. Only a sum without padding ends at the last offset.
-    found: Tensor = build([count], owner).stored()
+    found: Tensor = build([count], owner).materialized()
     owners = found.call("min", bags - 1)
     sizes = place("add", full([bags, 1], 0, I32), owners, full((), 1, I32))
     owners = where(found < bags, found, -1) if mode != 2 and padding_idx < 0 else owners

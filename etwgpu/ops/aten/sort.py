@@ -48,7 +48,9 @@ def _order(keys: Tensor, keep: Size) -> Tensor:
     """The places of the `keep` least int32 `keys` of each row, in stable order."""
     rows, length = keys.shape
     # The place in the low word makes every key distinct, and comes along for free.
-    runs: Tensor = build((rows, length, 1), lambda row, at, _: keys.at(row, at).to(I64) * 2**32 + at).stored()
+    runs: Tensor = build(
+        (rows, length, 1), lambda row, at, _: keys.at(row, at).to(I64) * 2**32 + at
+    ).materialized()
     run = 1
     for ways in WAYS:
         if sym.high(length) <= run * ways * 2:

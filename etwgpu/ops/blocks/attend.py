@@ -16,7 +16,7 @@ MAX_HEAD = 256
 LONG = 256
 # A key with a bias this low gets no weight, unless all are so low.
 HIDDEN = -1e30
-_known_spans: weakref.WeakValueDictionary[Tensor, Tensor] = weakref.WeakValueDictionary()
+_known_key_ranges: weakref.WeakValueDictionary[Tensor, Tensor] = weakref.WeakValueDictionary()
 
 
 def attend(
@@ -26,7 +26,7 @@ def attend(
     mask: Tensor | None = None,
     scale: float | None = None,
     causal: Size | None = None,
-    blind: float = 0.0,
+    empty_row_value: float = 0.0,
 ) -> Tensor:
     """See `Attention`. The mask is added, or is true where a key is visible."""
     depth = shapes.same(q.shape[-1], k.shape[-1], "the head sizes of query and key")
@@ -36,7 +36,7 @@ def attend(
         x.expand(*batch, *tail).widen()
         for x, tail in ((q, (q.shape[-2], depth)), (k, (keys, depth)), (v, (keys, v.shape[-1])))
     )
-    spans = None
+    key_range = None
     if mask is not None:
         mask = where(mask, 0.0, -math.inf) if mask.dtype is BOOL else mask.widen()
         # Finding the visible keys takes a pass over the mask, which pays if many heads share it.
@@ -47,13 +47,13 @@ def attend(
             and keys != 0
             and mask.numel != sym.product(q.shape[:-1]) * keys
         ):
-            spans = _spans(mask).expand(*q.shape[:-1], 2)
+            key_range = _key_range(mask).expand(*q.shape[:-1], 2)
         mask = mask.expand(*q.shape[:-1], keys)
     if scale is None and isinstance(depth, int):
         scale = max(depth, 1) ** -0.5
     heads_fit = all(isinstance(size, int) and 0 < size <= MAX_HEAD for size in (depth, v.shape[-1]))
     if heads_fit and scale is not None and q.numel != 0 and keys != 0:
-        return Attention(q, k, v, mask, scale, causal, blind, spans)
+        return Attention(q, k, v, mask, scale, causal, empty_row_value, key_range)
 
     scores = matmul(q, k.transpose())
     scores = scores * (build((), lambda: expr.of(depth, q.dtype).call("rsqrt")) if scale is None else scale)
@@ -64,10 +64,10 @@ def attend(
         )
     peak = reduce("max", scores, [-1])
     weights = (scores - peak).call("exp")
-    return matmul(where(peak.eq(-math.inf), blind, weights / reduce("add", weights, [-1])), v)
+    return matmul(where(peak.eq(-math.inf), empty_row_value, weights / reduce("add", weights, [-1])), v)
 
 
-def _spans(bias: Tensor) -> Tensor:
+def _key_range(bias: Tensor) -> Tensor:
     """See `Attention`. A row with no visible key leaves none out. The layers of a model share the answer."""
     keys = bias.shape[-1]
 
@@ -76,14 +76,14 @@ def _spans(bias: Tensor) -> Tensor:
         hidden = bias.at(*row, key) < HIDDEN
         return expr.select(hidden, 2**31 - 1, expr.of(sym.where(end, keys - 1 - key, key), I32))
 
-    if (known := _known_spans.get(bias)) is None:
+    if (known := _known_key_ranges.get(bias)) is None:
         least = reduce("min", build((*bias.shape[:-1], 2, keys), distance), [-1]).without(-1)
-        known = _known_spans[bias] = where(least < keys, least, 0).stored()
+        known = _known_key_ranges[bias] = where(least < keys, least, 0).materialized()
     return known
 
 
 def share_heads(x: Tensor, heads: Size) -> Tensor:
-    """Repeats each key or value head for its group of query heads."""
+    """KernelMemo each key or value head for its group of query heads."""
     own = x.shape[-3]
     shapes.same(heads // own * own, heads, "the query heads and a whole number of key heads")
     return x.reindex(-3, heads, lambda head: head // (heads // own))

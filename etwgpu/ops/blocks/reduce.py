@@ -20,7 +20,9 @@ ITEMS: ContextVar[Iterator[tuple[str, int | None]]] = ContextVar("items")
 def item(x: Tensor, lo: int = -sym.INT64_MAX - 1, hi: Size = sym.INT64_MAX, hint: int = 1) -> Size:
     """The one integer in `x` as a size. It is read back only if the host needs it."""
     name, seen = next(ITEMS.get(iter([("item", None)])))
-    return sym.symbol(name, lo, sym.high(hi), hint if seen is None else seen, x.reshape().to(I64).stored())
+    return sym.symbol(
+        name, lo, sym.high(hi), hint if seen is None else seen, x.reshape().to(I64).materialized()
+    )
 
 
 def reduce(op: str, x: Tensor, dims: Iterable[int]) -> Tensor:

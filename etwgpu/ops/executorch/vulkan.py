@@ -36,7 +36,7 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def sdpa(
     q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, scale: float | None = None
 ) -> Tensor:
-    return attend(q, k, v, attn_mask, scale, blind=float("nan")).to(q.dtype)
+    return attend(q, k, v, attn_mask, scale, empty_row_value=float("nan")).to(q.dtype)
 
 
 @lowers("et_vk.select_as_symint.default")

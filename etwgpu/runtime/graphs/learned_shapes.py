@@ -11,27 +11,27 @@ from typing import Any
 from etwgpu.errors import InputError, Unsupported
 from etwgpu.ir import sym
 from etwgpu.ir.graph import Graph, TensorType
-from etwgpu.runtime.graphs.runner import Executable, Outputs
+from etwgpu.runtime.graphs.runner import GraphRunner, Outputs
 
 # How many graphs are kept where an op needs fixed sizes, or a float that changes.
 MAX_VARIANTS = 16
 _INT32_MAX = 2**31 - 1
-Observer = Callable[[Executable, list[Any]], None]
+Observer = Callable[[GraphRunner, list[Any]], None]
 
 
-class Adaptive:
+class ShapeLearningRunner:
     """`current` is the executable of the last call."""
 
-    def __init__(self, graph: Graph, make: Callable[[Graph], Executable]) -> None:
+    def __init__(self, graph: Graph, make: Callable[[Graph], GraphRunner]) -> None:
         self.graph, self._make = graph, make
-        self.variants: dict[tuple[Any, ...], Executable] = {}
+        self.variants: dict[tuple[Any, ...], GraphRunner] = {}
         self._bounds: list[Any] = [
             n for i in graph.inputs for n in (i.type.shape if isinstance(i.type, TensorType) else [None])
         ]
         self._seen: list[list[Any]] = []
         self._pattern: list[Any] = []
         self._fixed = False
-        self.current: Executable | None = None
+        self.current: GraphRunner | None = None
 
     def run(
         self, inputs: Sequence[Any], outputs: Outputs, on_device: bool, observer: Observer | None
@@ -91,7 +91,7 @@ class Adaptive:
         hi = next(limit for limit in (bound or _INT32_MAX, _INT32_MAX, sym.INT64_MAX, most) if most <= limit)
         return sym.symbol(f"s{first}", lo, hi, column[-1])
 
-    def _variant(self, pattern: list[Any]) -> Executable:
+    def _variant(self, pattern: list[Any]) -> GraphRunner:
         key = tuple((size, type(size), repr(size)) for size in pattern)
         executable = self.variants.pop(key, None) or self._make(self._specialize(pattern))
         self.variants[key] = executable

@@ -10,23 +10,23 @@ import numpy as np
 
 from etwgpu.errors import DeviceError, Error, InputError
 from etwgpu.ir import sym
-from etwgpu.ir.graph import Graph, Input, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, TensorType
 from etwgpu.plan.plan import Options, Plan
 from etwgpu.plan.target import Target
 from etwgpu.runtime.plan_cache import cached_plan
 from etwgpu.runtime.player.player import Argument, Counters, Pending, Player, Result, Timing
 from etwgpu.runtime.player.sizes import Outgrown
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.runtime.tensor import DeviceTensor
 
 Outputs = tuple[int, ...] | None
 
 
-class Executable:
+class GraphRunner:
     """Plans and compiles at `prepare`, or at the first call that asks for those outputs."""
 
     def __init__(
-        self, graph: Graph, store: Store, options: Options | None = None, target: Target | None = None
+        self, graph: Graph, store: WeightStore, options: Options | None = None, target: Target | None = None
     ) -> None:
         self.graph = graph
         self.store = store
@@ -165,13 +165,13 @@ class Executable:
         options = dataclasses.replace(
             self.options,
             outputs=self.options.outputs if outputs is None else outputs,
-            reach=tuple(sorted({**dict(self.options.reach), **reach}.items())),
+            size_hints=tuple(sorted({**dict(self.options.size_hints), **reach}.items())),
         )
         plan = cached_plan(self.graph, self.store.data, self.target, options, self.device.compile)
         return Player(plan, self.store, self._counters)
 
 
-def bind(specs: Sequence[Input], inputs: Sequence[Argument]) -> dict[str, int]:
+def bind(specs: Sequence[InputSpec], inputs: Sequence[Argument]) -> dict[str, int]:
     """The value of each symbol, if the inputs fit."""
     if len(inputs) != len(specs):
         names = ", ".join(spec.name for spec in specs)
@@ -204,7 +204,7 @@ def bind(specs: Sequence[Input], inputs: Sequence[Argument]) -> dict[str, int]:
     return symbols
 
 
-def _sizes(spec: Input, value: Argument) -> list[tuple[str, sym.Size, int]]:
+def _sizes(spec: InputSpec, value: Argument) -> list[tuple[str, sym.Size, int]]:
     """Each size of an input: its name for the caller, what the graph says, and what came."""
     if not isinstance(spec.type, TensorType):
         if not isinstance(value, int | np.integer):

@@ -19,9 +19,9 @@ from etwgpu.ir.graph import Graph, TensorType
 from etwgpu.plan.plan import Options
 from etwgpu.plan.target import Target
 from etwgpu.runtime import plan_cache
-from etwgpu.runtime.graphs.runner import Executable
+from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.methods import arguments
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.player.weights import WeightStore
 
 CALLS = 5
 WARM_UP_SECONDS = 0.5
@@ -31,7 +31,7 @@ MARGIN = 0.97
 ROUNDING = {"f32": 1e-4, "f16": 1e-2}
 
 
-def tuned(graph: Graph, store: Store, options: Options, target: Target) -> Options:
+def tuned(graph: Graph, store: WeightStore, options: Options, target: Target) -> Options:
     """`options` with the best choice for each problem that `graph` has at its typical sizes."""
     if "timestamp-query" not in store.device.features:
         logging.getLogger("etwgpu").warning(
@@ -43,7 +43,7 @@ def tuned(graph: Graph, store: Store, options: Options, target: Target) -> Optio
     problems = plan_cache.cached_plan(graph, store.data, target, options).problems
     if new := {problem: count for problem, count in problems.items() if count > 1 and problem not in known}:
         # With a store of its own, the trials leave the program's state alone.
-        with contextlib.closing(Store(store.device, store.data)) as own:
+        with contextlib.closing(WeightStore(store.device, store.data)) as own:
             known |= _race(graph, own, options, target, new)
         if path:
             with contextlib.suppress(OSError):
@@ -52,14 +52,14 @@ def tuned(graph: Graph, store: Store, options: Options, target: Target) -> Optio
 
 
 def _race(
-    graph: Graph, store: Store, options: Options, target: Target, problems: dict[str, int]
+    graph: Graph, store: WeightStore, options: Options, target: Target, problems: dict[str, int]
 ) -> dict[str, int]:
     """Round `n` runs candidate `n` of every problem, and counts only if its results are the first round's."""
     inputs, first, previous = _inputs(graph), None, None
     best: dict[str, tuple[float, int]] = {}
     for n in range(max(problems.values())):
         choices = tuple((problem, n) for problem, count in problems.items() if n < count)
-        trial = Executable(graph, store, replace(options, choices=choices), target)
+        trial = GraphRunner(graph, store, replace(options, choices=choices), target)
         try:
             store.reset()
             results = trial.run(inputs)
@@ -82,7 +82,7 @@ def _race(
     return {problem: best.get(problem, (0, 0))[1] for problem in problems}
 
 
-def _times(trial: Executable, inputs: list[Any]) -> dict[str, float]:
+def _times(trial: GraphRunner, inputs: list[Any]) -> dict[str, float]:
     seconds: dict[str, float] = collections.defaultdict(float)
     trial.exercise(inputs, 0 if trial.target.software else WARM_UP_SECONDS)
     for timings in zip(*(trial.profile(inputs) for _ in range(CALLS))):
@@ -120,7 +120,7 @@ def _agrees(result: Any, first: Any, precision: str) -> bool:
     return bool(np.linalg.norm(a - b) <= limit * np.linalg.norm(b))
 
 
-def _path(store: Store, target: Target, options: Options) -> Path | None:
+def _path(store: WeightStore, target: Target, options: Options) -> Path | None:
     folder, adapter = plan_cache.cache_dir(), sorted(store.device.adapter.info.items())
     key = f"{adapter} {target} {options.split} {plan_cache.source_digest()}"
     return folder and folder / "tuning" / hashlib.sha256(key.encode()).hexdigest()

@@ -169,16 +169,18 @@ def to_device(device: Device, array: NDArray[Any], dtype: DType) -> DeviceTensor
     data = np.ravel(array).view(np.uint8)
     with device.use():
         tensor = DeviceTensor(device, dtype, array.shape)
-        for i, page in enumerate(tensor.pages):
-            part = data[i * tensor.page_bytes : (i + 1) * tensor.page_bytes]
-            device.driver.write(page, 0, np.pad(part, (0, -part.size % 4)))
+        for i, segment in enumerate(tensor.segments):
+            part = data[i * tensor.segment_bytes : (i + 1) * tensor.segment_bytes]
+            device.driver.write(segment, 0, np.pad(part, (0, -part.size % 4)))
     return tensor
 
 
 def overwrite(target: Any, value: Any, dtype: DType) -> None:
     """Give the caller's tensor the value that the model wrote into it."""
     if isinstance(target, DeviceTensor):
-        target.pages = to_device(target.device, value, dtype).pages if value is not target else target.pages
+        target.segments = (
+            to_device(target.device, value, dtype).segments if value is not target else target.segments
+        )
     elif is_torch(target):
         target.detach().copy_(to_torch(np.array(value), dtype))
     else:

@@ -6,15 +6,15 @@ from typing import Any
 
 from etwgpu import ops
 from etwgpu.ir import sym
-from etwgpu.ir.graph import Graph, Node, Ref, State, TensorType
+from etwgpu.ir.graph import Graph, Node, Ref, StateSpec, TensorType
 from etwgpu.runtime.methods import cpu, scalars
 from etwgpu.runtime.methods.scalars import APPEND, MOVE
 from etwgpu.runtime.methods.steps import (
     HOST_ONLY,
-    Host,
+    GpuStep,
+    HostStep,
     Jump,
-    Region,
-    Schedule,
+    MethodSteps,
     Step,
     mapped,
     move,
@@ -25,7 +25,7 @@ from etwgpu.serialization import checks, kernels, model, pte
 from etwgpu.serialization.blob import Blob
 
 
-def schedules(file: model.Model) -> dict[str, Schedule]:
+def steps_of(file: model.Model) -> dict[str, MethodSteps]:
     methods = file.methods.values()
     blobs = [blob for method in methods for blob in method.blobs.values()]
     # A buffer that one method only reads is a constant there, though another may write to it.
@@ -38,20 +38,20 @@ def schedules(file: model.Model) -> dict[str, Schedule]:
     return {name: _Builder(method, shared, precision).build() for name, method in file.methods.items()}
 
 
-def _named(method: model.Method) -> Iterator[tuple[int, pte.Tensor, str]]:
+def _named(method: model.MethodFile) -> Iterator[tuple[int, pte.TensorSlot, str]]:
     """Each tensor that is no input, with its slot and, if it is a buffer, its name."""
     names, inputs = dict(enumerate(method.signature.outer)), set(method.code.inputs)
     for slot, tensor in enumerate(method.code.slots):
-        if isinstance(tensor, pte.Tensor) and slot not in inputs:
+        if isinstance(tensor, pte.TensorSlot) and slot not in inputs:
             yield slot, tensor, names.get(slot) or tensor.name
 
 
 class _Builder:
     def __init__(
-        self, method: model.Method, shared: Mapping[tuple[str, TensorType], str], precision: str
+        self, method: model.MethodFile, shared: Mapping[tuple[str, TensorType], str], precision: str
     ) -> None:
         self.method, self.code, self.shared, self.precision = method, method.code, shared, precision
-        self.schedule = Schedule(list(self.code.slots))
+        self.schedule = MethodSteps(list(self.code.slots))
         self.slots, self.steps = self.schedule.slots, self.schedule.steps
         self.blocked = {omission.op for omission in method.signature.omissions if omission.blocked}
         self.variable = self.schedule.variable = set(self.code.inputs)
@@ -62,7 +62,7 @@ class _Builder:
         self.pending: list[Node] = []
         self.verdicts: dict[str, str | None] = {}
 
-    def build(self) -> Schedule:
+    def build(self) -> MethodSteps:
         code, schedule = self.code, self.schedule
         self.find_buffers()
         calls = [self.translate(position, call) for position, call in enumerate(code.instructions)]
@@ -86,7 +86,7 @@ class _Builder:
         for step in self.steps:
             if isinstance(step, Jump):
                 step.target = starts[step.target]
-            elif isinstance(step, Region) and step.bounded and not read.issuperset(step.outputs):
+            elif isinstance(step, GpuStep) and step.bounded and not read.issuperset(step.outputs):
                 kept = [
                     (slot, value) for slot, value in zip(step.outputs, step.graph.outputs) if slot in read
                 ]
@@ -97,10 +97,10 @@ class _Builder:
     def place(self, slot: int) -> Any:
         return (tensor := self.tensor(slot)) and tensor.place
 
-    def state(self, id: int, name: str, key: str, kind: TensorType, update: Ref | None = None) -> State:
+    def state(self, id: int, name: str, key: str, kind: TensorType, update: Ref | None = None) -> StateSpec:
         checks.stored(kind)
         # Buffers of equal name that differ in type cannot be the same.
-        return State(
+        return StateSpec(
             id, f"{name} {kind.dtype}{list(kind.shape)}", self.shared.get((name, kind), key), kind, update
         )
 
@@ -132,15 +132,15 @@ class _Builder:
             case pte.JumpUnless():
                 return [Jump([call.condition], call.target)]
             case pte.Move():
-                return [Host(move(call.source, call.target))]
+                return [HostStep(move(call.source, call.target))]
             case pte.DelegateCall():
                 blob = self.method.blobs[position]
                 count = len(blob.graph.inputs)
                 return [
-                    Region(self.graph(blob, position), call.args[:count], call.args[count:], blob.bounded)
+                    GpuStep(self.graph(blob, position), call.args[:count], call.args[count:], blob.bounded)
                 ]
             case pte.KernelCall():
-                return [Host(node) for node in self.nodes(call)]
+                return [HostStep(node) for node in self.nodes(call)]
         return []
 
     def graph(self, blob: Blob, position: int) -> Graph:
@@ -172,7 +172,7 @@ class _Builder:
             checks.require(args, f"a call of {call.op} is incomplete")
             yield Node(name, tuple(map(Ref, args[:-1])), {}, (args[-1],))
         elif name == "et_view.default":
-            yield kernels.Kernel("aten.view_copy.default", (".", ".")).node(call, self.slots)
+            yield kernels.OutVariant("aten.view_copy.default", (".", ".")).node(call, self.slots)
         elif (kernel := kernels.known(call.op) or cpu.describe(call.op)) is None:
             self.schedule.missing[call.op] = "there is no GPU lowering of this op"
         else:
@@ -196,7 +196,9 @@ class _Builder:
             return slot
         view = self.temporary(slot)
         self.add(
-            Host(Node("aten.view_copy.default", (Ref(base), list(self.slots[slot].type.shape)), {}, (view,)))
+            HostStep(
+                Node("aten.view_copy.default", (Ref(base), list(self.slots[slot].type.shape)), {}, (view,))
+            )
         )
         return view
 
@@ -213,7 +215,7 @@ class _Builder:
         return copy
 
     def add(self, step: Step) -> None:
-        if isinstance(step, Host):
+        if isinstance(step, HostStep):
             self.add_node(step.node)
         elif isinstance(step, Jump):
             step.inputs = [self.visible(self.defined(step.inputs[0]))]
@@ -242,7 +244,7 @@ class _Builder:
         node = mapped(node, lambda slot: Ref(self.visible(slot)))
         self.flush()
         results = [self.temporary(slot) if self.on_gpu(slot) else slot for slot in writes(node)]
-        self.steps.append(Host(replace(node, results=tuple(results)), node.op not in scalars.FUNCTIONS))
+        self.steps.append(HostStep(replace(node, results=tuple(results)), node.op not in scalars.FUNCTIONS))
         self.pending += [move(new, old) for new, old in zip(results, writes(node)) if new != old]
 
     def refusal(self, node: Node) -> str | None:
@@ -280,6 +282,6 @@ class _Builder:
         nodes, self.pending = self.pending, []
         touched = [slot for node in nodes for slot in (*reads(node), *writes(node))]
         if all(node.op in scalars.FUNCTIONS for node in nodes) and not any(map(self.on_gpu, touched)):
-            self.steps += map(Host, nodes)
+            self.steps += map(HostStep, nodes)
         else:
             self.steps.append(self.schedule.region(nodes, self.precision))

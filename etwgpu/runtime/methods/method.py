@@ -8,26 +8,26 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from etwgpu.errors import Error, FormatError, InputError, Unsupported
-from etwgpu.ir.graph import Graph, Input, Ref, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, Ref, TensorType
 from etwgpu.ir.signature import Tree
 from etwgpu.ir.sym import Sym
-from etwgpu.runtime.graphs.learned_shapes import Adaptive, Observer
-from etwgpu.runtime.graphs.runner import Executable, Outputs, bind
+from etwgpu.runtime.graphs.learned_shapes import Observer, ShapeLearningRunner
+from etwgpu.runtime.graphs.runner import GraphRunner, Outputs, bind
 from etwgpu.runtime.methods import arguments, cpu, scalars
 from etwgpu.runtime.methods.arguments import to_host
-from etwgpu.runtime.methods.steps import HOST_ONLY, Host, Jump, Region, Schedule, Step
+from etwgpu.runtime.methods.steps import HOST_ONLY, GpuStep, HostStep, Jump, MethodSteps, Step
 from etwgpu.runtime.player.player import Pending
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.runtime.tensor import DeviceTensor
 from etwgpu.serialization import checks, model, pte
 
 
 @dataclass
-class Shared:
+class ProgramState:
     """What the methods of a program have in common. `dispatches` and `cpu_ops` are of the last call."""
 
-    store: Store
-    make: Callable[[Graph], Executable]
+    store: WeightStore
+    make: Callable[[Graph], GraphRunner]
     lock: RLock = field(default_factory=RLock)
     host_state: dict[str, Any] = field(default_factory=dict)
     dispatches: int = 0
@@ -35,7 +35,7 @@ class Shared:
     observer: Observer | None = None
 
 
-class _Route(NamedTuple):
+class OutputSelection(NamedTuple):
     """How one choice of results is computed. For each step: its outputs, their slots, where they stay."""
 
     tree: Tree
@@ -47,15 +47,17 @@ class _Route(NamedTuple):
 class Method:
     """One entry point of a program. Call it as you would call the exported model."""
 
-    def __init__(self, method: model.Method, schedule: Schedule, shared: Shared) -> None:
+    def __init__(self, method: model.MethodFile, schedule: MethodSteps, shared: ProgramState) -> None:
         self.name, self.code, self.signature = method.code.name, method.code, method.signature
         self._inputs, self._schedule, self._shared = method.code.inputs, schedule, shared
-        self._dtypes = {i: s.type.dtype for i, s in enumerate(schedule.slots) if isinstance(s, pte.Tensor)}
+        self._dtypes = {
+            i: s.type.dtype for i, s in enumerate(schedule.slots) if isinstance(s, pte.TensorSlot)
+        }
         self._has_f64 = any(dtype in HOST_ONLY for dtype in self._dtypes.values())
         stored = [s for i, s in enumerate(schedule.slots) if getattr(s, "key", "") or i in schedule.states]
         self._stored_shapes = [slot.type.shape for slot in stored]
         self._runners = [self._runner(step) for step in schedule.steps]
-        self._routes: dict[Any, _Route] = {}
+        self._routes: dict[Any, OutputSelection] = {}
         self._checked: list[Any] | None = None
         self._host_states = {i: s for i, s in schedule.states.items() if s.type.dtype in HOST_ONLY}
         read = {*schedule.results, *self._host_states, *(i for step in schedule.steps for i in step.inputs)}
@@ -127,16 +129,18 @@ class Method:
         return [leaves[self._inputs.index(slot)] for slot in self._schedule.changed] + results
 
     @property
-    def executables(self) -> list[Executable]:
+    def executables(self) -> list[GraphRunner]:
         """The graphs that run on the GPU, for tools that print or profile their plans."""
-        found = [list(r.variants.values()) if isinstance(r, Adaptive) else r for r in self._runners if r]
+        found = [
+            list(r.variants.values()) if isinstance(r, ShapeLearningRunner) else r for r in self._runners if r
+        ]
         return list(checks.flat(found))
 
     @property
-    def sole_executable(self) -> Executable:
+    def sole_executable(self) -> GraphRunner:
         """For tools that need the whole method as one graph, with its arguments as the inputs."""
         steps, runner = self._schedule.steps, next(iter(self._runners), None)
-        if len(steps) != 1 or not isinstance(runner, Executable) or set(steps[0].inputs) - set(self._inputs):
+        if len(steps) != 1 or not isinstance(runner, GraphRunner) or set(steps[0].inputs) - set(self._inputs):
             left = ", ".join(dict.fromkeys(omission.op for omission in self.signature.omissions))
             raise Unsupported(
                 f"Method {self.name!r} is not one graph from etwgpu.export{left and '; left out: '}{left}."
@@ -156,18 +160,22 @@ class Method:
         """Plan and compile each graph whose sizes do not have to be learned from a call."""
         for step, runner in zip(self._schedule.steps, self._runners):
             slots = [self._schedule.slots[slot] for slot in step.inputs]
-            known = all(isinstance(slot, pte.Tensor) and not slot.dynamic for slot in slots)
-            if runner and (known or isinstance(runner, Executable)):
+            known = all(isinstance(slot, pte.TensorSlot) and not slot.dynamic for slot in slots)
+            if runner and (known or isinstance(runner, GraphRunner)):
                 runner.prepare()
 
-    def _runner(self, step: Step) -> Executable | Adaptive | None:
-        if not isinstance(step, Region):
+    def _runner(self, step: Step) -> GraphRunner | ShapeLearningRunner | None:
+        if not isinstance(step, GpuStep):
             return None
-        return Adaptive(step.graph, self._shared.make) if step.bounded else self._shared.make(step.graph)
+        return (
+            ShapeLearningRunner(step.graph, self._shared.make)
+            if step.bounded
+            else self._shared.make(step.graph)
+        )
 
     def _stored(self, slot: int) -> Any:
         value = self._schedule.slots[slot]
-        if not isinstance(value, pte.Tensor):
+        if not isinstance(value, pte.TensorSlot):
             return value
         kind, state = value.type, self._schedule.states.get(slot)
         key, shape = state.key if state else value.key, tuple(map(int, kind.shape))
@@ -179,11 +187,11 @@ class Method:
             return np.broadcast_to(np.zeros((), kind.dtype.numpy), shape)
         return None
 
-    def _choose(self, outputs: Sequence[str | int] | None, on_device: bool) -> _Route:
+    def _choose(self, outputs: Sequence[str | int] | None, on_device: bool) -> OutputSelection:
         chosen = None if outputs is None else (outputs,) if isinstance(outputs, str | int) else tuple(outputs)
         return self._routes.get((chosen, on_device)) or self._route(chosen, on_device)
 
-    def _route(self, chosen: tuple[str | int, ...] | None, on_device: bool) -> _Route:
+    def _route(self, chosen: tuple[str | int, ...] | None, on_device: bool) -> OutputSelection:
         schedule, tree, results = self._schedule, self.signature.results, self._schedule.results
         if chosen is not None:
             keys = tuple(dict.fromkeys(chosen))
@@ -199,23 +207,25 @@ class Method:
         steps: list[tuple[Step, Any, Outputs, list[int], bool]] = []
         for step, runner in zip(reversed(schedule.steps), reversed(self._runners)):
             positions = tuple(i for i, slot in enumerate(step.outputs) if slot in needed)
-            updates = isinstance(step, Region) and any(state.update for state in step.graph.states)
+            updates = isinstance(step, GpuStep) and any(state.update for state in step.graph.states)
             if positions or updates or jumps or chosen is None:
                 slots = [step.outputs[i] for i in positions]
                 some = None if len(slots) == len(step.outputs) else positions
                 steps.append((step, runner, some, slots, not for_gpu.isdisjoint(slots)))
                 needed.update(step.inputs)
-                for_gpu.update(step.inputs if isinstance(step, Region) else ())
-        fresh = {slot for step in schedule.steps if isinstance(step, Region) for slot in step.outputs}
+                for_gpu.update(step.inputs if isinstance(step, GpuStep) else ())
+        fresh = {slot for step in schedule.steps if isinstance(step, GpuStep) for slot in step.outputs}
         fresh -= {
             *self._host_states,
-            *(slot for s in schedule.steps if isinstance(s, Host) for slot in s.outputs),
+            *(slot for s in schedule.steps if isinstance(s, HostStep) for slot in s.outputs),
         }
         owned = [slot in fresh and slot not in results[:i] for i, slot in enumerate(results)]
-        self._routes[chosen, on_device] = route = _Route(tree, results, steps[::-1], owned)
+        self._routes[chosen, on_device] = route = OutputSelection(tree, results, steps[::-1], owned)
         return route
 
-    def _start(self, leaves: Sequence[Any], route: _Route, on_device: bool) -> Callable[[], list[Any]]:
+    def _start(
+        self, leaves: Sequence[Any], route: OutputSelection, on_device: bool
+    ) -> Callable[[], list[Any]]:
         """Begins a call, and gives the function that waits for its results."""
         shared, parameters = self._shared, self.signature.inputs
         inputs = list(map(arguments.convert, parameters, leaves))
@@ -239,7 +249,7 @@ class Method:
         pending: Pending | None,
         leaves: Sequence[Any],
         values: dict[int, Any],
-        route: _Route,
+        route: OutputSelection,
         on_device: bool,
     ) -> list[Any]:
         shared, dtypes = self._shared, self._dtypes
@@ -272,7 +282,7 @@ class Method:
             pairs = [
                 (p, x) for p, x in zip(self.signature.inputs, inputs) if isinstance(p.type, TensorType | Sym)
             ]
-            bind([Input(0, p.name, p.type) for p, _ in pairs], [x for _, x in pairs])  # type: ignore[arg-type]
+            bind([InputSpec(0, p.name, p.type) for p, _ in pairs], [x for _, x in pairs])  # type: ignore[arg-type]
             self._checked = kinds
         for slot in self._schedule.changed:
             leaf = leaves[position := self._inputs.index(slot)]
@@ -282,7 +292,7 @@ class Method:
                     f"{name}: the model writes to this argument, but it is read-only. Pass a copy."
                 )
 
-    def _execute(self, route: _Route, values: dict[int, Any]) -> Pending | None:
+    def _execute(self, route: OutputSelection, values: dict[int, Any]) -> Pending | None:
         """If the last step is still running, the arrays that it gave are filled by its `result()`."""
         steps, position, dispatches, pending = route.steps, 0, 0, None
         cpu_ops: dict[str, None] = {}
@@ -290,7 +300,7 @@ class Method:
         while position < len(steps):
             step, runner, outputs, slots, keep = steps[position]
             position += 1
-            if isinstance(step, Region):
+            if isinstance(step, GpuStep):
                 inputs = [values[slot] for slot in step.inputs]
                 if narrowed := self._has_f64 and self._narrows(step):
                     inputs = [_converted(x, spec.type) for x, spec in zip(inputs, step.graph.inputs)]
@@ -308,7 +318,7 @@ class Method:
                     results = list(map(_converted, results, kinds))
                 values.update(zip(slots, results))
                 dispatches += (runner.current if step.bounded else runner).dispatches
-            elif isinstance(step, Host):
+            elif isinstance(step, HostStep):
                 values.update(zip(step.outputs, self._on_host(step, values)))
                 if step.torch:
                     cpu_ops[step.node.op] = None
@@ -327,11 +337,11 @@ class Method:
         shapes = [getattr(value, "shape", ()) for value in values.values()]
         return max((int(shape[0]) for shape in shapes + self._stored_shapes if shape), default=0)
 
-    def _narrows(self, step: Region) -> bool:
+    def _narrows(self, step: GpuStep) -> bool:
         """Whether a delegate takes or gives float64, which it then computes in float32."""
         return any(self._dtypes.get(slot) in HOST_ONLY for slot in (*step.inputs, *step.outputs))
 
-    def _on_host(self, step: Host, values: dict[int, Any]) -> list[Any]:
+    def _on_host(self, step: HostStep, values: dict[int, Any]) -> list[Any]:
         node = step.node
 
         def resolve(value: Any) -> Any:
@@ -355,7 +365,7 @@ class Method:
 
 def _reads_data(step: Step) -> bool:
     return isinstance(step, Jump) or (
-        isinstance(step, Host) and (step.torch or step.node.op == scalars.APPEND)
+        isinstance(step, HostStep) and (step.torch or step.node.op == scalars.APPEND)
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from etwgpu.errors import FormatError
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Constant, Graph, Input, Node, Ref, State, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, StateSpec, TensorType, WeightSpec
 from etwgpu.runtime.methods.scalars import MOVE
 from etwgpu.serialization import checks, pte
 
@@ -19,7 +19,7 @@ HOST_ONLY = (DType.float64, DType.complex128)
 
 
 @dataclass
-class Region:
+class GpuStep:
     """A graph, with the slots of its inputs and outputs. If `bounded`, its shapes are upper bounds."""
 
     graph: Graph
@@ -29,7 +29,7 @@ class Region:
 
 
 @dataclass
-class Host:
+class HostStep:
     """A node that Python runs, or with `torch`, the CPU fallback."""
 
     node: Node
@@ -53,11 +53,11 @@ class Jump:
     outputs: list[int] = field(default_factory=list)
 
 
-Step: TypeAlias = Region | Host | Jump
+Step: TypeAlias = GpuStep | HostStep | Jump
 
 
 @dataclass
-class Schedule:
+class MethodSteps:
     """`changed` are the inputs that the method writes to, and `missing` the ops that nothing can run.
 
     `variable` are the slots that a call gives a value; of these, `numbers` hold no tensor.
@@ -67,14 +67,14 @@ class Schedule:
     steps: list[Step] = field(default_factory=list)
     results: list[int] = field(default_factory=list)
     changed: list[int] = field(default_factory=list)
-    states: dict[int, State] = field(default_factory=dict)
+    states: dict[int, StateSpec] = field(default_factory=dict)
     missing: dict[str, str] = field(default_factory=dict)
     variable: set[int] = field(default_factory=set)
     numbers: set[int] = field(default_factory=set)
 
-    def tensor(self, slot: int) -> pte.Tensor | None:
+    def tensor(self, slot: int) -> pte.TensorSlot | None:
         value = self.slots[slot]
-        return value if isinstance(value, pte.Tensor) else None
+        return value if isinstance(value, pte.TensorSlot) else None
 
     def on_gpu(self, slot: int) -> bool:
         """Whether the slot is a buffer that the GPU keeps."""
@@ -83,9 +83,9 @@ class Schedule:
     def empty(self, slot: int) -> bool:
         return not checks.nbytes(self.slots[slot].type)
 
-    def region(self, nodes: list[Node], precision: str) -> Region:
+    def region(self, nodes: list[Node], precision: str) -> GpuStep:
         """One graph for these nodes, whose outputs are all the slots that they write."""
-        region = Region(Graph(precision=precision), [], [], bounded=True)
+        region = GpuStep(Graph(precision=precision), [], [], bounded=True)
         ids = itertools.count(len(self.slots))
         values: dict[int, Any] = {}
         written: dict[int, Any] = {}
@@ -95,7 +95,7 @@ class Schedule:
                 tensor = self.tensor(slot)
                 values[slot] = Ref(slot) if tensor or slot in self.numbers else self.slots[slot]
                 if tensor or slot in self.numbers:
-                    self.bind(region, Input(slot, f"value {slot}", tensor.type if tensor else 0), slot)
+                    self.bind(region, InputSpec(slot, f"value {slot}", tensor.type if tensor else 0), slot)
             return values[slot]
 
         for node in nodes:
@@ -111,7 +111,7 @@ class Schedule:
         checks.graph(region.graph)
         return region
 
-    def bind(self, region: Region, spec: Input, slot: int) -> None:
+    def bind(self, region: GpuStep, spec: InputSpec, slot: int) -> None:
         """Weights and buffers become part of the graph, so that they stay on the GPU."""
         graph, tensor = region.graph, self.tensor(slot)
         if bool(tensor) != isinstance(spec.type, TensorType):
@@ -120,7 +120,7 @@ class Schedule:
         if same and self.on_gpu(slot):
             graph.states.append(replace(self.states[slot], id=spec.id))
         elif tensor and same and slot not in self.variable and (tensor.key or self.empty(slot)):
-            graph.constants.append(Constant(spec.id, tensor.key, tensor.type))
+            graph.constants.append(WeightSpec(spec.id, tensor.key, tensor.type))
         else:
             graph.inputs.append(spec)
             region.inputs.append(slot)

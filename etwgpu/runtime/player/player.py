@@ -12,10 +12,10 @@ from etwgpu.errors import DeviceError, Error, InputError
 from etwgpu.ir import sym
 from etwgpu.plan.plan import Dispatch, Plan, Port
 from etwgpu.runtime.gpu.driver import UNIFORM, Binding, Bytes, Commands, Copy, Launch
-from etwgpu.runtime.player.sizes import Outgrown, Sizing, Stage, fault_message, grid
-from etwgpu.runtime.player.transfers import Piece, Slot, roomy
+from etwgpu.runtime.player.sizes import Outgrown, Sizing, Submit, fault_message, grid
+from etwgpu.runtime.player.transfers import Piece, Transfer, roomy
 from etwgpu.runtime.player.warmup import SHARED, prepare
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.runtime.tensor import DeviceTensor, copies
 
 Argument: TypeAlias = "NDArray[Any] | DeviceTensor | int"
@@ -56,7 +56,7 @@ class Pending:
         self.kept: list[Result] = []
         self.downloads: list[Piece] = []
         self.results: list[Result] = []
-        self.slot: Slot | None = None
+        self.slot: Transfer | None = None
         self._player = player
         self._symbols = symbols
         self._failure: Error | None = None
@@ -82,7 +82,7 @@ class Pending:
 class Player:
     """Its methods run inside `with device.use():`."""
 
-    def __init__(self, plan: Plan, store: Store, counters: Counters | None = None) -> None:
+    def __init__(self, plan: Plan, store: WeightStore, counters: Counters | None = None) -> None:
         self.plan = plan
         self.device = store.device
         self.counters = counters or Counters()
@@ -107,7 +107,7 @@ class Player:
         # Steps with equal bindings share a bind group.
         self._groups: dict[tuple[Any, ...], Any] = {}
         self._bound: dict[int, list[tuple[Any, Any, int]]] = {}
-        self._slots: list[Slot] = []
+        self._slots: list[Transfer] = []
         self._sized: tuple[Mapping[str, int], int] | None = None
         self._values: list[int] = []
         self._launches: list[Launch] = []
@@ -153,7 +153,7 @@ class Player:
         outgoing = self._outputs(pending, keep, read)
         return self._send(pending, uploads, work, Commands(incoming, (), outgoing))
 
-    def recycle(self, slot: Slot) -> None:
+    def recycle(self, slot: Transfer) -> None:
         if len(self._slots) < IDLE_SLOTS and self._buffers:
             self._slots.append(slot)
 
@@ -165,16 +165,16 @@ class Player:
     def _send(self, pending: Pending, uploads: Sequence[Piece], work: Commands, extra: Commands) -> Pending:
         if self.plan.faults or not pending.downloads:
             pending.downloads.insert(0, (self._status, np.empty(16, np.uint8)))
-        slot = self._slots.pop() if self._slots else Slot(self.device, self._divisible)
+        slot = self._slots.pop() if self._slots else Transfer(self.device, self._divisible)
         slot.send(uploads, pending.downloads, work, extra)
         self.counters.submits += 1
         pending.slot = slot
         return pending
 
     def _pieces(self, port: Port, data: Bytes) -> list[Piece]:
-        page = self.plan.page_bytes
-        pages = port.buffers[: -(-data.size // page)]
-        return [(self._buffers[i], data[n * page : (n + 1) * page]) for n, i in enumerate(pages)]
+        segment = self.plan.segment_bytes
+        segments = port.buffers[: -(-data.size // segment)]
+        return [(self._buffers[i], data[n * segment : (n + 1) * segment]) for n, i in enumerate(segments)]
 
     def _inputs(self, inputs: Sequence[Argument]) -> tuple[list[Piece], list[Copy]]:
         uploads: list[Piece] = []
@@ -183,8 +183,10 @@ class Player:
             if not isinstance(port, Port) or not port.buffers:
                 continue
             if isinstance(value, DeviceTensor):
-                pages = [self._buffers[i] for i in port.buffers]
-                incoming += copies(value.pages, value.page_bytes, pages, self.plan.page_bytes, value.nbytes)
+                segments = [self._buffers[i] for i in port.buffers]
+                incoming += copies(
+                    value.segments, value.segment_bytes, segments, self.plan.segment_bytes, value.nbytes
+                )
             else:
                 uploads += self._pieces(port, np.ravel(value).view(np.uint8))
         return uploads, incoming
@@ -197,9 +199,9 @@ class Player:
             kept = host
             if isinstance(out, Port) and keep:
                 host = kept = tensor = DeviceTensor(self.device, out.dtype, sizes)
-                pages = [self._buffers[i] for i in out.buffers]
+                segments = [self._buffers[i] for i in out.buffers]
                 outgoing += copies(
-                    pages, self.plan.page_bytes, tensor.pages, tensor.page_bytes, tensor.nbytes
+                    segments, self.plan.segment_bytes, tensor.segments, tensor.segment_bytes, tensor.nbytes
                 )
             if isinstance(out, Port) and read:
                 host = np.empty(sizes, out.dtype.numpy)
@@ -253,14 +255,14 @@ class Player:
             self._groups[key] = self._driver.group(pipeline.layout, bindings)
         return pipeline.handle, self._groups[key]
 
-    def _writes_state(self, stage: Stage) -> bool:
+    def _writes_state(self, stage: Submit) -> bool:
         return any(
             write and self.plan.buffers[i].kind == "state"
             for step, _, _ in stage.steps
             for i, write in zip(step.buffers, self.plan.shaders[step.shader].writes, strict=True)
         )
 
-    def _time(self, stage: Stage, symbols: Mapping[str, int]) -> list[Timing]:
+    def _time(self, stage: Submit, symbols: Mapping[str, int]) -> list[Timing]:
         live = [step for step, row, _ in stage.steps if self._values[row] > 0]
         return [
             Timing(

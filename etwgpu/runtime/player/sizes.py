@@ -29,7 +29,7 @@ class Outgrown(Exception):
 
 
 @dataclass
-class Stage:
+class Submit:
     """The steps of one submit, and the conditions that can first be tested before it."""
 
     # Each dispatch, with the row of its workgroup count and the byte offset of its parameters.
@@ -43,7 +43,7 @@ class Sizing:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         table = SizeTable()
-        self.stages = [Stage()]
+        self.stages = [Submit()]
         known_from: dict[str, int] = {}
         slices: dict[tuple[Size, ...], int] = {(): 0}
         words: list[int] = []
@@ -51,7 +51,7 @@ class Sizing:
             if isinstance(step, Readback):
                 self.stages[-1].readback = step
                 known_from[step.symbol] = len(self.stages)
-                self.stages.append(Stage())
+                self.stages.append(Submit())
                 continue
             if step.params not in slices:
                 slices[step.params] = 4 * len(words)
@@ -59,7 +59,7 @@ class Sizing:
                 words += [words[-1]] * (-len(words) % SLICE_WORDS)
             self.stages[-1].steps.append((step, table.add(step.groups), slices[step.params]))
 
-        def stage_of(size: Size) -> Stage:
+        def stage_of(size: Size) -> Submit:
             return self.stages[max((known_from.get(atom.name, 0) for atom in sym.symbols(size)), default=0)]
 
         for position, check in enumerate(plan.checks):
@@ -79,7 +79,7 @@ class Sizing:
         ]
         self._evaluate = evaluator(table.rows)
 
-    def evaluate(self, symbols: Mapping[str, int], stage: Stage) -> list[int]:
+    def evaluate(self, symbols: Mapping[str, int], stage: Submit) -> list[int]:
         """The value of every row, if the stage can run at these sizes."""
         values = self._evaluate(symbols)
         for row, position in stage.checks:

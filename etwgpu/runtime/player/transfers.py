@@ -76,7 +76,7 @@ class _Lane:
             self.driver.unmap(buffer)
 
 
-class Slot:
+class Transfer:
     """Carries one call at a time. One that an exception interrupts is dropped, not reused.
 
     A `divisible` call may reach the GPU in several submits.

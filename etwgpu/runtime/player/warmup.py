@@ -10,14 +10,14 @@ from etwgpu.plan.plan import Buffer, Dispatch, Plan
 from etwgpu.runtime.gpu.device import Pipeline
 from etwgpu.runtime.gpu.driver import UNIFORM, Binding, Commands, GPUBuffer, Launch
 from etwgpu.runtime.player.sizes import clamp_i32, fault_message, grid
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.player.weights import WeightStore
 
 # Setup waits for the GPU after this much, so that a model is never there twice, raw and packed.
 BATCH_BYTES = 64 << 20
 SHARED = ("weight", "state", "derived")
 
 
-def prepare(plan: Plan, store: Store) -> tuple[dict[int, GPUBuffer], dict[int, Pipeline]]:
+def prepare(plan: Plan, store: WeightStore) -> tuple[dict[int, GPUBuffer], dict[int, Pipeline]]:
     """The weights, states and derived buffers that calls use, and their pipelines, by position."""
     steps = [step for step in plan.steps if isinstance(step, Dispatch)]
     used = {i for user in (*steps, *plan.outputs) for i in getattr(user, "buffers", ())}
@@ -71,7 +71,7 @@ def _name(spec: Buffer) -> Hashable:
     return (spec.key, spec.offset, spec.nbytes) if spec.kind == "derived" and spec.key else object()
 
 
-def _create(spec: Buffer, store: Store) -> GPUBuffer:
+def _create(spec: Buffer, store: WeightStore) -> GPUBuffer:
     if spec.kind in ("weight", "state"):
         return store.get(spec)
     return store.device.driver.buffer(sym.evaluate(spec.nbytes, {}))

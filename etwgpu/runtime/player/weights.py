@@ -16,7 +16,7 @@ from etwgpu.runtime.gpu.driver import Bytes, GPUBuffer
 CHUNK_BYTES = 16 << 20
 
 
-class Store:
+class WeightStore:
     """A weight or a derived buffer stays on the GPU for as long as some player binds it."""
 
     def __init__(self, device: Device, data: Callable[[str], memoryview]) -> None:

@@ -128,8 +128,10 @@ def _fill(root: Attention, module: Module, label: str, template: str, **settings
     job, batches, keys, (depth, width) = module.job, sym.product(batch), root.k.shape[-2], _quads(root)
     with module.function("seen", returns="vec2i", batch=batches, row=queries) as (code, (b, i)):
         start, stop = expr.const(0, I32), expr.of(keys, I32)
-        if root.spans is not None:
-            front, back = (job.read(root.spans, (*shapes.unflatten(b, batch), i, end)) for end in range(2))
+        if root.key_range is not None:
+            front, back = (
+                job.read(root.key_range, (*shapes.unflatten(b, batch), i, end)) for end in range(2)
+            )
             start, stop = front, stop - back
         if root.causal is not None:
             stop = stop.call("min", expr.of(i + root.causal + 1, I32))
@@ -163,7 +165,7 @@ def _fill(root: Attention, module: Module, label: str, template: str, **settings
 
     return module.fill(
         label, template, 8 * batches * queries * keys * (depth + width),
-        depth=depth, width=width, rows=queries, keys=keys, spans=root.spans is not None,
-        blind=literal(root.blind, F32), hidden=literal(-math.inf, F32), unroll=not job.target.software,
-        **settings,
+        depth=depth, width=width, rows=queries, keys=keys, key_range=root.key_range is not None,
+        empty_row_value=literal(root.empty_row_value, F32), hidden=literal(-math.inf, F32),
+        unroll=not job.target.software, **settings,
     )  # fmt: skip

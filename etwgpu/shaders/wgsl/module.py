@@ -39,7 +39,7 @@ class Module:
         return f"t{list(self._accesses).index(place)}_{kind}{width}"
 
     def fault(self, message: str, size: Size) -> int:
-        faults = self.job.around.faults
+        faults = self.job.context.faults
         return faults.setdefault((message, size), len(faults) + 1)
 
     def declare(self, text: str) -> None:
@@ -64,13 +64,15 @@ class Module:
         head, writes, binding = [], [], 0
         target = self.job.target
         for number, (place, accesses) in enumerate(self._accesses.items()):
-            head.append(storage.declare(f"t{number}", binding, place.pages, target.page_bytes, accesses))
+            head.append(
+                storage.declare(f"t{number}", binding, place.segments, target.segment_bytes, accesses)
+            )
             writes.append(storage.writes(accesses))
-            binding += place.pages
+            binding += place.segments
         places = list(self._accesses)
         if "&status[" in text:
             head.append(f"@group(0) @binding({binding}) var<storage, read_write> status: array<atomic<u32>>;")
-            places, writes, binding = [*places, self.job.around.status], [*writes, True], binding + 1
+            places, writes, binding = [*places, self.job.context.status], [*writes, True], binding + 1
         if self._params:
             vectors = -(-len(self._params) // 4)
             head.append(f"@group(0) @binding({binding}) var<uniform> sizes: array<vec4i, {vectors}>;")

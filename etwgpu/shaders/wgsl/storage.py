@@ -16,20 +16,20 @@ WORDS = {1: "u32", 2: "vec2u", 4: "vec4u"}
 
 @dataclass(eq=False)
 class Storage:
-    """Dense elements with dimensions in `order`, outermost first, over `pages` buffers."""
+    """Dense elements with dimensions in `order`, outermost first, over `segments` buffers."""
 
     dtype: DType
     shape: Index
     order: tuple[int, ...]
-    pages: int
+    segments: int
 
     @classmethod
     def of(cls, dtype: DType, shape: Index, target: Target, order: tuple[int, ...] = ()) -> "Storage":
         count = sym.typical(sym.product(shape))
         if count > MAX_INDEX:
             raise Unsupported(f"a tensor has {count:,} elements, and the limit is {MAX_INDEX:,}")
-        pages = max(-(-count * dtype.itemsize // target.page_bytes), 1)
-        return cls(dtype, shape, order or tuple(range(len(shape))), pages)
+        segments = max(-(-count * dtype.itemsize // target.segment_bytes), 1)
+        return cls(dtype, shape, order or tuple(range(len(shape))), segments)
 
     @property
     def nbytes(self) -> Size:
@@ -46,7 +46,9 @@ def writes(accesses: Set[tuple[str, int]]) -> bool:
     return any(kind != "load" for kind, _ in accesses)
 
 
-def declare(name: str, binding: int, pages: int, page_bytes: int, accesses: Set[tuple[str, int]]) -> str:
+def declare(
+    name: str, binding: int, segments: int, segment_bytes: int, accesses: Set[tuple[str, int]]
+) -> str:
     """The bindings of one storage, and a function `{name}_{kind}{width}` for each access.
 
     Each takes a position in units of `width` words. The kinds are `load`, `store`, `blend`
@@ -58,8 +60,8 @@ def declare(name: str, binding: int, pages: int, page_bytes: int, accesses: Set[
     unit = min(stores) if stores else max(width for _, width in accesses)
     element, mode = "atomic<u32>" if atomic else WORDS[unit], "read_write" if stores else "read"
     lines = [
-        f"@group(0) @binding({binding + page}) var<storage, {mode}> {name}_{page}: array<{element}>;"
-        for page in range(pages)
+        f"@group(0) @binding({binding + segment}) var<storage, {mode}> {name}_{segment}: array<{element}>;"
+        for segment in range(segments)
     ]
     for kind, width in sorted(accesses):
         signature = {
@@ -68,14 +70,14 @@ def declare(name: str, binding: int, pages: int, page_bytes: int, accesses: Set[
             "blend": "(i: i32, mask: u32, v: u32)",
             "swap": "(i: i32, old: u32, v: u32) -> bool",
         }[kind]
-        span = page_bytes // (4 * width)
+        span = segment_bytes // (4 * width)
         lines.append(f"fn {name}_{kind}{width}{signature} {{")
-        for page in reversed(range(pages)):
+        for segment in reversed(range(segments)):
             body = _access(
-                kind, width, f"{name}_{page}", f"(i - {page * span})" if page else "i", unit, atomic
+                kind, width, f"{name}_{segment}", f"(i - {segment * span})" if segment else "i", unit, atomic
             )
             leave = " return;" * (kind in ("store", "blend"))
-            lines.append(f"    if (i >= {page * span}) {{ {body}{leave} }}" if page else f"    {body}")
+            lines.append(f"    if (i >= {segment * span}) {{ {body}{leave} }}" if segment else f"    {body}")
         lines.append("}")
     return "\n".join(lines)
 

@@ -12,29 +12,31 @@ import pytest
 from etwgpu.errors import DeviceError, Error, InputError
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Graph, Input, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, TensorType
 from etwgpu.plan.codec import from_json, to_json
 from etwgpu.runtime import plan_cache
 from etwgpu.runtime.gpu.device import get_device
-from etwgpu.runtime.graphs.runner import Executable
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.graphs.runner import GraphRunner
+from etwgpu.runtime.player.weights import WeightStore
 from tests.runtime import plans
 
 
 def vector_graph(size=plans.N):
-    return Graph([Input(0, "x", TensorType(DType.float32, (size,)))])
+    return Graph([InputSpec(0, "x", TensorType(DType.float32, (size,)))])
 
 
 @pytest.fixture
 def executable(monkeypatch):
-    """Makes an Executable whose planner is the given function of the data and the options."""
+    """Makes an GraphRunner whose planner is the given function of the data and the options."""
     monkeypatch.setenv("ETWGPU_CACHE", "off")
 
     def make(planner, graph=None, data=None):
         monkeypatch.setattr(
             plan_cache, "make_plan", lambda graph, data, _, options, ready: planner(data, options)
         )
-        return Executable(graph or vector_graph(), Store(get_device(), lambda key: memoryview(data[key])))
+        return GraphRunner(
+            graph or vector_graph(), WeightStore(get_device(), lambda key: memoryview(data[key]))
+        )
 
     return make
 
@@ -56,7 +58,7 @@ def executable(monkeypatch):
 def test_inputs_that_do_not_fit_are_named(executable, inputs, message):
     n = sym.symbol("n", 1, 8)
     graph, plan = vector_graph(n), plans.chain(n=n)
-    graph.inputs += [Input(1, "y", TensorType(DType.float32, (2 * n, 3))), Input(2, "k", n)]
+    graph.inputs += [InputSpec(1, "y", TensorType(DType.float32, (2 * n, 3))), InputSpec(2, "k", n)]
     plan.inputs += [plans.Port(DType.float32, (2 * n, 3), ()), n]
     program = executable(lambda *_: plan, graph)
     good = (np.zeros(2, "f"), np.zeros((4, 3), "f"), 2)
@@ -70,8 +72,8 @@ def test_a_failed_guard_gets_a_plan_that_reaches_further(executable):
     asked = []
 
     def planner(data, options):
-        asked.append((options.outputs, options.reach))
-        return plans.paged(4096 if options.reach else 256)
+        asked.append((options.outputs, options.size_hints))
+        return plans.paged(4096 if options.size_hints else 256)
 
     program = executable(planner)
     for n, outputs in ((5, None), (1000, None), (5, None), (5, (0,)), (2000, None)):
@@ -148,15 +150,15 @@ import os, sys, numpy as np, pytest
 from etwgpu.errors import DeviceError
 from etwgpu.runtime import plan_cache
 from etwgpu.runtime.gpu.device import get_device
-from etwgpu.runtime.graphs.runner import Executable
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.graphs.runner import GraphRunner
+from etwgpu.runtime.player.weights import WeightStore
 from tests.runtime import plans
 from tests.runtime.graphs import test_runner
 
 def load(plan, data=None):
     plan_cache.make_plan = lambda *_: plan
-    store = Store(get_device(), lambda key: memoryview(data[key]))
-    program = Executable(test_runner.vector_graph(), store)
+    store = WeightStore(get_device(), lambda key: memoryview(data[key]))
+    program = GraphRunner(test_runner.vector_graph(), store)
     program.prepare()
     return program
 

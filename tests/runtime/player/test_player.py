@@ -13,7 +13,7 @@ from etwgpu.runtime.gpu.device import Device, adapters, get_device
 from etwgpu.runtime.gpu.driver import Driver
 from etwgpu.runtime.player.player import Player
 from etwgpu.runtime.player.sizes import Outgrown
-from etwgpu.runtime.player.weights import Store
+from etwgpu.runtime.player.weights import WeightStore
 from tests.runtime import plans
 
 
@@ -29,7 +29,7 @@ def device(request):
 
 
 def store_of(device, data=None):
-    return Store(device, lambda key: memoryview(data[key]))
+    return WeightStore(device, lambda key: memoryview(data[key]))
 
 
 def call(player, x, **options):
@@ -92,7 +92,7 @@ def test_tensors_that_end_inside_a_word(device, dtype):
 
 
 def test_pages_and_device_tensors_cross_each_other(device):
-    small, large = (Player(plans.paged(page), store_of(device)) for page in (1024, 2048))
+    small, large = (Player(plans.paged(segment), store_of(device)) for segment in (1024, 2048))
     for n in (700, 256, 1, 0, 257):
         x = np.arange(n, dtype="f")
         (first,) = call(small, x, keep=True, read=False)
@@ -157,7 +157,7 @@ def test_weights_come_in_chunks_from_a_mapped_file(device, tmp_path, monkeypatch
     size = data.size - 100 - 4096
     weight = Buffer("weight", size, key="w", offset=4096)
     plan = Plan(plans.PAGE, [weight], outputs=[plans.vector(size, 0, dtype=DType.uint8)])
-    (got,) = Player(plan, Store(device, lambda key: view)).start([], {}).result()
+    (got,) = Player(plan, WeightStore(device, lambda key: view)).start([], {}).result()
     np.testing.assert_array_equal(got, data[4196:])
 
 

@@ -53,7 +53,7 @@ def _term_type(root: Matmul, job: Job) -> DType:
     """The type in which terms are multiplied. Narrow ones go through packed instructions."""
     if root.a.dtype is root.b.dtype is DType.int8 and job.target.packed_dot:
         return DType.int8
-    if root.dtype is F32 and job.around.half and job.target.f16 and gemv.along_depth(job, root, 0):
+    if root.dtype is F32 and job.context.half and job.target.f16 and gemv.along_depth(job, root, 0):
         return DType.float16
     return root.dtype
 
@@ -65,7 +65,7 @@ def _routes(root: Matmul, job: Job, floor: int) -> list[tuple[Tile, int, str]]:
     terms, n = _term_type(root, job), max(n, job.columns)
     product = tiles.Product(count, max(usual, 1), n, k, terms.itemsize)
     found = []
-    for route in row_ranges.cover(job.target, job.around.spare, product, floor, sym.high(rows)):
+    for route in row_ranges.cover(job.target, job.context.split_k_bytes, product, floor, sym.high(rows)):
         tile = job.choose(f"matmul {terms} {count}x{route.name}x{n}x{k}", route.tiles)
         found.append((tile, route.ceiling, job.problem))
     return found

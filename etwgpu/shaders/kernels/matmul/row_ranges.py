@@ -15,7 +15,7 @@ SLACK, SLACK_STEP, MAX_SLACK, MAX_CYCLES = 0.04, 0.08, 0.2, 10_000
 RIVALS = 8
 
 
-class Route(NamedTuple):
+class RowRange(NamedTuple):
     # The row counts at which it was chosen.
     name: str
     # The largest row count that it serves.
@@ -24,7 +24,7 @@ class Route(NamedTuple):
     tiles: list[Tile]
 
 
-def cover(target: Target, spare: int, typical: Product, floor: int, most: int) -> list[Route]:
+def cover(target: Target, spare: int, typical: Product, floor: int, most: int) -> list[RowRange]:
     """Routes for row counts above `floor` and up to `most`, judged at the doublings of the typical one."""
     if floor >= most:
         return []
@@ -52,5 +52,5 @@ def cover(target: Target, spare: int, typical: Product, floor: int, most: int) -
             times[counts[-1]], key=lambda t: (t not in good, sum(times[m].get(t, math.inf) for m in counts))
         )
         ceiling = most if counts is runs[-1][0] else int(counts[-1] * math.sqrt(2))
-        routes.append(Route("/".join(map(str, counts)), ceiling, ranked[:RIVALS]))
+        routes.append(RowRange("/".join(map(str, counts)), ceiling, ranked[:RIVALS]))
     return routes

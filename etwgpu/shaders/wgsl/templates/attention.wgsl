@@ -7,7 +7,7 @@
     let x = i32(thread_number % {{ block.wide }}u);
     let y = i32(thread_number / {{ block.wide }}u);
     var span = seen(batch, min(first + {{ block.queries }}, {{ size(rows) }}) - 1);
-# if spans
+# if key_range
     for (var row = first; row < min(first + {{ block.queries }}, {{ size(rows) }}); row++) {
         let own = seen(batch, row);
         span = vec2i(min(span.x, own.x), max(span.y, own.y));
@@ -105,7 +105,7 @@
     let unseen{{ r }} = bitcast<u32>(masses[{{ r }}]) == 0u;
 #   for c in range(own_quads)
     if (first + y + {{ r * block.tall }} < {{ size(rows) }} && x + {{ c * block.wide }} < {{ width }}) {
-        finish(batch, row{{ r }}, x + {{ c * block.wide }}, select(total{{ r }}_{{ c }} / masses[{{ r }}], vec4f({{ blind }}), unseen{{ r }}));
+        finish(batch, row{{ r }}, x + {{ c * block.wide }}, select(total{{ r }}_{{ c }} / masses[{{ r }}], vec4f({{ empty_row_value }}), unseen{{ r }}));
     }
 #   endfor
 # endfor

@@ -49,5 +49,5 @@
         for (var other = 0; other < {{ teams }}; other++) {
             sum += shares[other * {{ (own | length) * team }} + thread];
         }
-        finish(batch, row, thread, select(sum / whole, vec4f({{ blind }}), bitcast<u32>(whole) == 0u));
+        finish(batch, row, thread, select(sum / whole, vec4f({{ empty_row_value }}), bitcast<u32>(whole) == 0u));
     }
