@@ -28,6 +28,10 @@ from etwgpu.serialization.files import replacing
 from etwgpu.serialization.model import SIGNATURE_KEY
 
 
+class NotTraceable(ExportError):
+    """`torch.export` itself failed, before any of our code saw the model. Its error is the `__cause__`."""
+
+
 def export(
     model: Any,
     example: Any = (),
@@ -155,7 +159,7 @@ def _trace(model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, *, strict
         with torch.no_grad(), _right_lstm_states():
             return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
     except Exception as error:
-        raise ExportError(f"torch.export cannot trace this model: {error}") from error
+        raise NotTraceable(f"torch.export cannot trace this model: {error}") from error
 
 
 def _right_lstm_states() -> AbstractContextManager[Any]:
