@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 from etwgpu.errors import Error, FormatError, InputError, Unsupported
-from etwgpu.ir.graph import SEED_KEY, Graph
+from etwgpu.ir.graph import Graph
 from etwgpu.plan.plan import Options
 from etwgpu.plan.target import Target
 from etwgpu.runtime.gpu.device import get_device
@@ -77,8 +77,6 @@ class Program:
             load, source, device=device, data=data, seed=seed, lazy=lazy, **tuning
         )
         file = model.read(source, data)
-        first = os.urandom(8) if seed is None else (seed % 2**64).to_bytes(8, "little")
-        file.named[SEED_KEY] = memoryview(first)
         try:
             planned = steps_of(file)
         except FormatError as error:
@@ -90,7 +88,7 @@ class Program:
         self.device = get_device(device)
         tune = tuning.pop("tune", False)
         options, target = _tuned(tuning.pop("target", None) or self.device.target, tuning)
-        store = WeightStore(self.device, file.data)
+        store = WeightStore(self.device, file.data, seed)
 
         def make(graph: Graph) -> GraphRunner:
             return GraphRunner(
@@ -154,10 +152,16 @@ class Program:
         memory = shared.store.gpu_bytes + sum(executable.gpu_bytes for executable in self._executables())
         return Stats(shared.dispatches, list(shared.cpu_ops), memory)
 
+    @property
+    def state_version(self) -> int:
+        """Changes at each `reset` and each call of a method, so that a tool can tell if it was the last."""
+        return self._shared.version
+
     def reset(self) -> None:
         """Give the model's mutable buffers their exported values again."""
         self.device.use()
         with self._shared.lock:
+            self._shared.version += 1
             self._shared.store.reset()
             self._shared.host_state.clear()
 

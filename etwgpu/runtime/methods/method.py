@@ -30,6 +30,7 @@ class ProgramState:
     make: Callable[[Graph], GraphRunner]
     lock: RLock = field(default_factory=RLock)
     host_state: dict[str, Any] = field(default_factory=dict)
+    version: int = 0
     dispatches: int = 0
     cpu_ops: Sequence[str] = ()
     observer: Observer | None = None
@@ -234,6 +235,7 @@ class Method:
         shared.store.device.use()  # After a fork, the lock below might never be released.
         with shared.lock:
             shared.store.check_open()
+            shared.version += 1
             for slot, state in self._host_states.items():
                 values[slot] = shared.host_state.get(state.name, values[slot])
             pending = self._execute(route, values)

@@ -2,12 +2,14 @@
 
 import contextlib
 import mmap
+import os
 from collections.abc import Callable, Hashable
 from weakref import WeakValueDictionary
 
 import numpy as np
 
 from etwgpu.errors import DeviceError, Error
+from etwgpu.ir.graph import SEED_KEY
 from etwgpu.plan.plan import Buffer
 from etwgpu.runtime.gpu.device import Device
 from etwgpu.runtime.gpu.driver import Bytes, GPUBuffer
@@ -17,11 +19,15 @@ CHUNK_BYTES = 16 << 20
 
 
 class WeightStore:
-    """A weight or a derived buffer stays on the GPU for as long as some player binds it."""
+    """A weight or a derived buffer stays on the GPU for as long as some player binds it.
 
-    def __init__(self, device: Device, data: Callable[[str], memoryview]) -> None:
+    `seed` is the first value of the state that random ops draw from; by default it is itself random.
+    """
+
+    def __init__(self, device: Device, data: Callable[[str], memoryview], seed: int | None = None) -> None:
         self.device = device
-        self.data = data
+        self._data = data
+        self._seed = os.urandom(8) if seed is None else (seed % 2**64).to_bytes(8, "little")
         self.closed = False
         self.derived: WeakValueDictionary[Hashable, GPUBuffer] = WeakValueDictionary()
         self._weights: WeakValueDictionary[Hashable, GPUBuffer] = WeakValueDictionary()
@@ -33,6 +39,9 @@ class WeightStore:
         with self.device.use():
             states = [buffer for _, buffer in self._states.values()]
             return sum(buffer.size for buffer in (*self._weights.values(), *self.derived.values(), *states))
+
+    def data(self, key: str) -> memoryview:
+        return memoryview(self._seed) if key == SEED_KEY else self._data(key)
 
     def get(self, spec: Buffer) -> GPUBuffer:
         """The buffer of a weight or a state."""
