@@ -62,13 +62,16 @@ def from_json(data: Json) -> Plan:
             return Port(DType[p["dtype"]], tuple(map(size, p["shape"])), tuple(p["buffers"]))
         return size(p["size"]) if "size" in p else p["value"]
 
+    def shader(s: Json) -> Shader:
+        return Shader(s["source"], tuple(s["writes"]), s["trusted"], tuple(s.get("features", ())))
+
     def check(c: Json) -> Check:
         return Check(size(c["condition"]), c["message"], tuple(map(size, c["values"])))
 
     return Plan(
         segment_bytes=data["page_bytes"],
         buffers=[Buffer(**b | {"nbytes": size(b["nbytes"])}) for b in data["buffers"]],
-        shaders=[Shader(**s | {"writes": tuple(s["writes"])}) for s in data["shaders"]],
+        shaders=list(map(shader, data["shaders"])),
         setup=list(map(step, data["setup"])),
         steps=list(map(step, data["steps"])),
         undo=[list(map(step, stage)) for stage in data["undo"]],

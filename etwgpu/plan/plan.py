@@ -62,6 +62,8 @@ class Shader:
     source: str
     writes: tuple[bool, ...]
     trusted: bool = False
+    # The WebGPU features that a device needs to compile it, such as "shader-f16".
+    features: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -52,11 +52,6 @@ def plan(
     return _Planner(lowered, target, options, graph.precision == "f16").plan(ready)
 
 
-def _shader(kernel: Kernel) -> Shader:
-    writes = tuple(w for s, w in zip(kernel.storages, kernel.writes) for _ in range(s.segments))
-    return Shader(kernel.source, writes, kernel.trusted)
-
-
 class _Planner:
     def __init__(self, lowered: ops.Lowered, target: Target, options: Options, half: bool) -> None:
         self.lowered, self.target, self.batch = lowered, target, options.fuse and options.batch
@@ -164,7 +159,7 @@ class _Planner:
                     if (
                         ready
                         and stays_alone(kernel)
-                        and len((shader := _shader(kernel)).writes) <= self.target.max_bindings
+                        and len((shader := kernel.shader).writes) <= self.target.max_bindings
                     ):
                         ready(shader, bool(kernel.params))
         return {group: kernels.get(group, []) for group in self.groups}
@@ -199,7 +194,7 @@ class _Planner:
         shaders: dict[Shader, int] = {}
 
         def dispatch(kernel: Kernel) -> Dispatch:
-            shader = shaders.setdefault(_shader(kernel), len(shaders))
+            shader = shaders.setdefault(kernel.shader, len(shaders))
             buffers = tuple(segment for storage in kernel.storages for segment in memory.segments(storage))
             if len(buffers) > self.target.max_bindings:
                 raise Unsupported(

@@ -10,6 +10,7 @@ from etwgpu.ir import sym
 from etwgpu.ir.expr import Expr, Index
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Map, Tensor, bind
+from etwgpu.plan.plan import Shader
 from etwgpu.plan.target import Target
 from etwgpu.shaders.wgsl.storage import Storage
 
@@ -49,7 +50,14 @@ class Kernel:
     flops: Size
     trusted: bool
     problem: str
+    # The WebGPU features that it needs.
+    features: tuple[str, ...]
     module: Module
+
+    @property
+    def shader(self) -> Shader:
+        writes = tuple(w for s, w in zip(self.storages, self.writes) for _ in range(s.segments))
+        return Shader(self.source, writes, self.trusted, self.features)
 
 
 @dataclass

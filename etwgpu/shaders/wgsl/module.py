@@ -88,6 +88,9 @@ class Module:
             # On a CPU driver a stray access would end the process.
             trusted=not (self.gathers or target.software),
             problem=self.job.problem,
+            features=tuple(
+                name for name, sign in (("shader-f16", "<f16>"), ("subgroups", "subgroup")) if sign in text
+            ),
             module=self,
         )
 
