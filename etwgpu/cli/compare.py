@@ -63,7 +63,8 @@ def run(args: argparse.Namespace) -> int:
         found.save_report(report, f"{(args.program or args.reference).name} against {args.reference.name}")
     ok = found.ok and not (args.no_cpu and found.cpu_ops)
     data = {"ok": ok, "culprit": found.culprit and asdict(found.culprit), **asdict(found), "report": report}
-    common.emit(args, data, str(found), *[f"The report is {report}"] * bool(report))
+    lines = [str(found), f"The report is {report}"] if report else [str(found)]
+    common.emit(args, data, *lines)
     return 0 if ok else cli.FAILED
 
 

@@ -33,16 +33,22 @@ class Layer:
     limit: float
 
     def __str__(self) -> str:
-        return f"{self.op}{f' in {self.module}' * bool(self.module)}{f' ({self.source})' * bool(self.source)}"
+        module = f" in {self.module}" if self.module else ""
+        source = f" ({self.source})" if self.source else ""
+        return self.op + module + source
 
 
 @dataclass
 class Comparison:
-    """`layers` are those of the first case that failed, or else of the first case."""
+    """`layers` are those of the first case that failed, or else of the first case.
+
+    `left_out` names each size or input that was made up and then not compared, with the reason.
+    """
 
     checks: list[Check] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     cpu_ops: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
 
     @property
     def ok(self) -> bool:
@@ -78,12 +84,16 @@ class Comparison:
         )
         lines = [f"{verdict}. The largest relative error is {largest:.2g}."]
         lines += [f"  {check.case}, {check.result}: {check.fault}" for check in wrong[:8]]
-        lines += [f"  and {len(wrong) - 8} more"] * (len(wrong) > 8)
+        if len(wrong) > 8:
+            lines.append(f"  and {len(wrong) - 8} more")
         if culprit := self.culprit:
             lines.append(f"The first op that diverges is {culprit}, with an error of {culprit.error:.2g}.")
         elif wrong and self.layers:
             lines.append("No op diverges when the result of each is kept, which turns most fusion off.")
-        return "\n".join(lines + [f"On the CPU: {', '.join(self.cpu_ops)}"] * bool(self.cpu_ops))
+        if self.cpu_ops:
+            lines.append(f"On the CPU: {', '.join(self.cpu_ops)}")
+        lines += [f"Left out {case}" for case in self.left_out]
+        return "\n".join(lines)
 
 
 def named_leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
@@ -139,7 +149,13 @@ def judge(
 
 def describe(number: int, call: Any) -> str:
     """A case's name, like `case 2 (3x16, 5)`."""
+    return f"case {number} {sizes_of(call)}"
+
+
+def sizes_of(call: Any) -> str:
     parts = [
         "x".join(map(str, x.shape)) or "scalar" if hasattr(x, "shape") else repr(x) for x in leaves(call)
     ]
-    return f"case {number} ({', '.join(parts[:4] + ['...'] * (len(parts) > 4))})"
+    if len(parts) > 4:
+        parts[4:] = ["..."]
+    return f"({', '.join(parts)})"

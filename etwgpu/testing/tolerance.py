@@ -64,7 +64,9 @@ class Tolerance:
             return "" if error <= self.max_error else f"the error is {error:.2g}, above {self.max_error:g}"
         rtol, atol = DEFAULTS.get(expected.dtype, FLOAT32)
         rtol = rtol if self.rtol is None else self.rtol
-        atol = atol + NOISE_FACTOR * expected.noise * self.is_default if self.atol is None else self.atol
+        atol = atol if self.atol is None else self.atol
+        if self.is_default:
+            atol += NOISE_FACTOR * expected.noise
         with np.errstate(all="ignore"):
             close = np.isclose(_wide(ours), _wide(theirs), rtol, atol, equal_nan=True)
         return _describe(~close, ours, theirs, f" by more than rtol={rtol:g}, atol={atol:.2g}")

@@ -19,8 +19,15 @@ AWKWARD = (3, 63, 65, 257)
 MAX_ELEMENTS = 1 << 20
 
 
-def variations(signature: Signature, call: Any) -> Iterator[Any]:
-    """`call` with one dynamic size changed at a time, and then with all at their lower bounds."""
+# A bound above this stands for none.
+UNBOUNDED = 1 << 60
+
+
+def variations(signature: Signature, call: Any, left_out: list[str]) -> Iterator[Any]:
+    """`call` with one dynamic size changed at a time, and then with all at their lower bounds.
+
+    `left_out` gains a line for each one that is too large to try.
+    """
     leaves = arguments.flatten(signature, *call)
     sized = [(p, x) for p, x in zip(signature.inputs, leaves) if isinstance(p.type, TensorType | sym.Sym)]
     specs = [InputSpec(0, p.name, p.type) for p, _ in sized]  # type: ignore[arg-type]
@@ -35,12 +42,19 @@ def variations(signature: Signature, call: Any) -> Iterator[Any]:
         example | {name: value}
         for name, atom in sorted(atoms.items())
         for value in (atom.lo, example[name] + 1, *AWKWARD, atom.hi)
-        if atom.lo <= value <= min(atom.hi, MAX_ELEMENTS)
+        if atom.lo <= value <= min(atom.hi, UNBOUNDED)
     ]
-    seen, generator = [example], torch.Generator().manual_seed(0)
+    seen = [example]
+    generator = torch.Generator().manual_seed(0)
+    most = max(MAX_ELEMENTS, 4 * elements(example))
     for symbols in [*choices, {name: atom.lo for name, atom in atoms.items()}]:
-        if symbols not in seen and elements(symbols) <= max(MAX_ELEMENTS, 4 * elements(example)):
-            seen.append(symbols)
+        if symbols in seen:
+            continue
+        seen.append(symbols)
+        if elements(symbols) > most or max(symbols.values()) > most:
+            sizes = ("x".join(str(sym.evaluate(size, symbols)) for size in shape) for shape in shapes)
+            left_out.append(f"({', '.join(size or 'scalar' for size in sizes)}): too large to make up")
+        else:
             new = [_resized(x, p.type, symbols, generator) for p, x in zip(signature.inputs, leaves)]
             yield _replaced(signature, call, new)
 

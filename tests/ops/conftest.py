@@ -10,6 +10,7 @@ import etwgpu
 def check(export):
     """Asserts that a function gives eager's results, with every op on the GPU.
 
+    One program gets the example, `runs` or else other values, and the example again.
     `dynamic` names, for each argument, the dimensions that `runs` vary. `exact` allows no error.
     """
 

@@ -47,8 +47,9 @@ def test_binary_functions_on_every_pair_of_special_values(check):
 
 def test_a_square_root_is_correctly_rounded(load_on_gpu):
     # On some processors, eager's float32 root is one step off.
-    program = load_on_gpu(torch.sqrt, x := torch.arange(-90.0, 3000) * 0.7)
-    torch.testing.assert_close(program(x), x.double().sqrt().float(), rtol=0, atol=0, equal_nan=True)
+    program = load_on_gpu(torch.sqrt, first := torch.arange(-90.0, 3000) * 0.7)
+    for x in (first, first.flip(0) * 1e5, first):
+        torch.testing.assert_close(program(x), x.double().sqrt().float(), rtol=0, atol=0, equal_nan=True)
     assert not program.stats.cpu_ops
 
 
@@ -78,7 +79,8 @@ def test_dividing_an_integer_by_zero_is_an_error(load_on_gpu):
     program = load_on_gpu(lambda a, b: a // b, a, a - 2)
     with pytest.raises(etwgpu.InputError, match="divided by zero"):
         program(a, a - 4)
-    assert program(a, a - 2).tolist() == [2, 1]
+    for b in (a - 2, a - 7, a - 2):
+        assert program(a, b).equal(a // b) and not program.stats.cpu_ops
 
 
 def test_every_dtype_converts_to_every_other(check):

@@ -66,7 +66,10 @@ def test_an_index_out_of_range_is_an_error(bad, load_on_gpu):
     for position in range(3):
         with pytest.raises(etwgpu.InputError, match=f"index {bad} is out of range"):
             program(x, *(torch.tensor([1, bad]) if n == position else good for n in range(3)))
-    torch.testing.assert_close(program(x, good, good, good), model(x, good, good, good), rtol=0, atol=0)
+    for index in (good, torch.tensor([3, 0]), good):
+        call = x, index, index, index
+        torch.testing.assert_close(program(*call), model(*call), rtol=0, atol=0)
+    assert not program.stats.cpu_ops
 
 
 def test_sizes_that_follow_from_masks(check):

@@ -82,10 +82,11 @@ def test_a_product_is_summed_in_integers_and_is_within_one_step(layer, shape, lo
         real = ops.dequantize_per_channel(weight, scales, None, axis, -128, 127, torch.int8)
         return q(torch.func.functional_call(layer, {"weight": real}, dq(x, 0.02, -37)).relu(), 0.03, -100)
 
-    program = load_on_gpu(model, x := codes(*shape))
-    steps = (program(x).int() - model(x).int()).abs()
-    assert steps.max() <= 1 and steps.float().mean() <= 1e-3 and not program.stats.cpu_ops
-    assert model(x).unique().numel() > 20
+    program = load_on_gpu(model, first := codes(*shape))
+    for x in (first, codes(*shape), first):
+        steps = (program(x).int() - model(x).int()).abs()
+        assert steps.max() <= 1 and steps.float().mean() <= 1e-3 and not program.stats.cpu_ops
+        assert model(x).unique().numel() > 20
     labels = [step.label for step in program.method().executables[0].plan.steps if isinstance(step, Dispatch)]
     assert not any("f32" in label for label in labels)
 
@@ -115,7 +116,7 @@ def test_static_int8_with_dynamic_shapes(traced, export):
     reference = exporter.trace(source, data[0], **options)
     with etwgpu.load(export(reference).buffer) as program:
         found = etwgpu.testing.compare(reference, program, data[0], max_error=5e-3)
-        assert found.ok and len(found.checks) == 4 and not found.cpu_ops, found
+        assert found.ok and len(found.checks) == 6 and not found.cpu_ops, found
         assert etwgpu.testing.compare(model, program, data[0], max_error=3e-2).ok
 
 
