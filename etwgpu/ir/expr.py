@@ -12,13 +12,35 @@ import numpy as np
 from etwgpu.errors import Unsupported
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.promotion import BOOL, F32, I32, I64, kind, limits, promote, widened
+from etwgpu.ir.promotion import BOOL, F32, I32, I64, U32, kind, limits, promote, widened
 from etwgpu.ir.sym import Size, Sym
 
 Number: TypeAlias = bool | int | float | Sym
 Index: TypeAlias = tuple[Size, ...]
 
 PREDICATES = frozenset({"lt", "le", "eq", "isnan"})
+_C64 = DType.complex64
+_INTEGERS = (I32, U32, I64)
+_NUMBERS = (*_INTEGERS, F32)
+# The scalar functions, and the register types for which shaders have them.
+FUNCTIONS: dict[str, tuple[DType, ...]] = {
+    **dict.fromkeys(("add", "mul", "eq"), (BOOL, *_NUMBERS, _C64)),
+    **dict.fromkeys(("sub", "neg"), (*_NUMBERS, _C64)),
+    **dict.fromkeys(("lt", "le", "max", "min"), (BOOL, *_NUMBERS)),
+    **dict.fromkeys(("abs", "quotient", "fmod"), _NUMBERS),
+    **dict.fromkeys(("and", "or", "xor", "not"), (BOOL, *_INTEGERS)),
+    **dict.fromkeys(("shl", "shr"), _INTEGERS),
+    **dict.fromkeys(("div", "isnan"), (F32, _C64)),
+    **dict.fromkeys(("complex", "imag"), (_C64,)),
+    **dict.fromkeys(("floor", "ceil", "trunc", "round", "saturate", "settled", "copysign"), (F32,)),
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sigmoid"), (F32,)),
+    **dict.fromkeys(("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "erf", "erfc"), (F32,)),
+    **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), (F32,)),
+    **dict.fromkeys(("sqrt", "rsqrt", "hypot", "fma", "fmax"), (F32,)),
+    "pow": (I32, I64, F32),
+    "nibble": (I32,),
+    "scramble": (I64,),
+}
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 
 
@@ -133,7 +155,9 @@ class Expr(Arithmetic):
         return self if dtype is self.dtype else make("bitcast", dtype, (self,))
 
     def __repr__(self) -> str:
-        parts = [*self.args, *self.sizes] + [self.detail] * (self.detail is not None)
+        parts = [*self.args, *self.sizes]
+        if self.detail is not None:
+            parts.append(self.detail)
         return f"{self.op}:{self.dtype}({', '.join(map(repr, parts))})"
 
 
@@ -185,10 +209,16 @@ def of(value: Expr | Number, dtype: DType) -> Expr:
     if (atom := sym.as_atom(value)) and atom.op == "symbol" and atom.source is not None:
         # The number is still on the GPU, so using it there saves the read-back.
         return of(atom.source.at(), dtype)
-    if value.indices or dtype is I32 or max(-value.lo, value.hi) < 2**31:
+    fixed = sym.by_index(value).get((), 0)
+    if dtype is I32 or max(-value.lo, value.hi) < 2**31 or (value.indices and not sym.is_wide(fixed)):
         return _size(value, I32).to(dtype)
-    upper = (value + 2**31) // 2**32
-    return (of(_size(upper, I32), I64) * 2**32 + _size(value - upper * 2**32, I32)).to(dtype)
+    # Shaders take sizes as int32.
+    if value.indices:
+        return (of(value - fixed, I64) + fixed).to(dtype)
+    if kind(dtype) >= 2:
+        return _size(sym.through_floats("$0 bits", value), I32).bitcast(F32).to(dtype)
+    upper, lower = value // 2**32, (value + 2**31) % 2**32 - 2**31
+    return (_size(upper, I32).to(I64) * 2**32 + _size(lower, I32).to(U32)).to(dtype)
 
 
 def _size(value: Size, dtype: DType) -> Expr:
@@ -213,7 +243,11 @@ def apply(op: str, *operands: Expr | Number) -> Expr:
     if op in PREDICATES and dtype is I64 and all(map(_fits_32_bits, args)):
         args = tuple(x.to(I32) for x in args)
     folded = _fold(op, dtype, args)
-    return make(op, BOOL if op in PREDICATES else dtype, args) if folded is None else folded
+    if folded is not None:
+        return folded
+    if dtype not in FUNCTIONS[op] and dtype not in (DType.float64, DType.complex128):
+        raise Unsupported(f"the GPU has no {op} for {dtype}")
+    return make(op, BOOL if op in PREDICATES else dtype, args)
 
 
 def _fits_32_bits(x: Expr) -> bool:

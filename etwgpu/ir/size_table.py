@@ -4,10 +4,11 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
-from etwgpu.ir import sym
+from etwgpu.ir import real, sym
 from etwgpu.ir.sym import Size
 
 # ("const", value), ("symbol", name, lo, hi, hint), or an operation and the earlier rows it reads.
+# In ("real", formula, *rows), the rows are the arguments of a formula of `real`.
 Row: TypeAlias = tuple[Any, ...]
 
 _ON_SIZES: Mapping[str, Callable[..., Size]] = {
@@ -50,6 +51,8 @@ class SizeTable:
     def _atom(self, atom: sym.Atom) -> int:
         if atom.op == "symbol":
             return self._row("symbol", atom.name, atom.lo, atom.hi, atom.hint)
+        if atom.op == "real":
+            return self._row("real", atom.name, *map(self.add, atom.args))
         return self._row(atom.op, *map(self.add, atom.args))
 
     def _fold(self, op: str, rows: list[int]) -> int:
@@ -73,6 +76,8 @@ def rebuild(rows: Sequence[Row]) -> list[Size]:
             sizes.append(args[0])
         elif op == "symbol":
             sizes.append(sym.symbol(*args))
+        elif op == "real":
+            sizes.append(sym.through_floats(args[0], *[sizes[arg] for arg in args[1:]]))
         else:
             sizes.append(_ON_SIZES[op](*[sizes[arg] for arg in args]))
     return sizes
@@ -89,8 +94,10 @@ def evaluator(rows: Sequence[Row]) -> Callable[[Mapping[str, int]], list[int]]:
         texts.append(f"({args[0]:d})" if op == "const" else f"v{n}")
         if op == "symbol":
             lines.append(f"v{n} = symbols.get(rows[{n}][1], {args[1]:d})")
+        elif op == "real":
+            lines.append(f"v{n} = real(rows[{n}][1], [{', '.join(texts[arg] for arg in args[1:])}])")
         elif op != "const":
             lines.append(f"v{n} = " + _PYTHON[op].format(*(texts[arg] for arg in args)))
-    scope: dict[str, Any] = {"rows": rows}
+    scope: dict[str, Any] = {"rows": rows, "real": real.evaluate}
     exec("\n    ".join([*lines, f"return [{', '.join(texts)}]"]), scope)
     return cast(Callable[[Mapping[str, int]], list[int]], scope["evaluate"])

@@ -17,6 +17,7 @@ from functools import lru_cache
 from typing import Any, TypeAlias
 
 from etwgpu.errors import Unsupported
+from etwgpu.ir import real
 
 INT64_MAX = 2**63 - 1
 MAX_TERMS = 4096
@@ -30,7 +31,7 @@ class Atom:
     """A factor of a polynomial: a leaf, or an operation that does not distribute.
 
     The leaves are "symbol", a dynamic size, and "index", a variable in `range(args[0])`. A leaf
-    with a `source` takes its value from tensor data.
+    with a `source` takes its value from tensor data. The `name` of a "real" is its formula.
     """
 
     __slots__ = ("__weakref__", "args", "hi", "hint", "indices", "lo", "name", "op", "rank", "source")
@@ -46,7 +47,9 @@ class Atom:
     rank: tuple[int, int]
 
     def __repr__(self) -> str:
-        return self.name or f"{self.op}({', '.join(map(str, self.args))})"
+        if self.op in ("symbol", "index"):
+            return self.name
+        return f"{self.op}({', '.join(map(str, (self.name, *self.args) if self.name else self.args))})"
 
 
 Monomial: TypeAlias = tuple[Atom, ...]
@@ -292,6 +295,20 @@ def never_negative(x: Size) -> bool:
     return low(x) >= 0 or (bool(indices(x)) and high(_ceiling(-x)) <= 0)
 
 
+@_cached
+def is_wide(x: Size) -> bool:
+    """Whether `x` leaves int32 in ordinary use: a product of sizes or any integer, but not a mere length."""
+    if isinstance(x, int) or max_magnitude(x) < 2**31:
+        return max_magnitude(x) >= 2**31
+    if any(atom.lo <= -(2**31) for atom in symbols(x)):
+        return True
+    return abs(evaluate(x, {atom.name: builtins.min(atom.hi, 2**24) for atom in symbols(x)})) >= 2**40
+
+
+def max_magnitude(x: Size) -> int:
+    return builtins.max(-low(x), high(x))
+
+
 def _within(x: Size, limit: Size) -> bool:
     return never_negative(x) and never_negative(limit - 1 - x)
 
@@ -383,7 +400,7 @@ def floordiv(x: Size, divisor: Size) -> Size:
     if high(divisor) < 0:
         return floordiv(-x, -divisor)
     if low(divisor) < 0:
-        reach = builtins.max(-low(x), high(x))
+        reach = max_magnitude(x)
         return _atom("floordiv", (x, divisor), -reach, reach)
     whole, x = _divide(x, divisor)
     if x == 0 or _within(x, divisor):
@@ -402,7 +419,8 @@ def floordiv(x: Size, divisor: Size) -> Size:
             return whole + mod(floordiv(inner.args[0], divisor), smaller)
     least = 0 if low(x) < 0 and never_negative(x) else low(x)
     ends = [n // builtins.max(d, 1) for n in (least, high(x)) for d in (low(divisor), high(divisor))]
-    ends += [0] * (low(divisor) == 0)
+    if low(divisor) == 0:
+        ends.append(0)
     return whole + _atom("floordiv", (x, divisor), builtins.min(ends), builtins.max(ends))
 
 
@@ -475,6 +493,13 @@ def clamp(x: Size, least: Size, most: Size) -> Size:
     return min(max(x, least), most)
 
 
+def through_floats(formula: str, *args: Size) -> Size:
+    """The whole number that a formula of `real` makes of sizes, which must not have indices."""
+    if all(isinstance(arg, int) for arg in args):
+        return real.evaluate(formula, list(map(int, args)))
+    return _atom("real", args, *real.bounds(formula, [(low(arg), high(arg)) for arg in args]), formula)
+
+
 # Conditions
 
 
@@ -531,6 +556,8 @@ def substitute(x: Size, leaf: Callable[[Atom], Size], memo: dict[Atom, Size] | N
             if atom not in known:
                 if atom.op in OPERATIONS:
                     known[atom] = OPERATIONS[atom.op](*[substitute(a, leaf, known) for a in atom.args])
+                elif atom.op == "real":
+                    known[atom] = through_floats(atom.name, *[substitute(a, leaf, known) for a in atom.args])
                 else:
                     known[atom] = leaf(atom)
             value = known[atom] if value == 1 else value * known[atom]

@@ -194,6 +194,13 @@ class Map(Tensor):
         return self.body if self.body.op == "const" and self.order is None else super()._read(index)
 
 
+class Scalar(Map):
+    """A Python float that varies. Unlike a 0-d tensor, it is not rounded to the dtype of what it meets."""
+
+    def __init__(self, value: Expr) -> None:
+        super().__init__((), value)
+
+
 def build(shape: Sequence[Size], element: Callable[..., Expr]) -> Tensor:
     """The tensor whose element at `index` is `element(*index)`."""
     shape = tuple(shape)

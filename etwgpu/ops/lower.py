@@ -1,6 +1,5 @@
 """Runs a graph's nodes through the registry."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -15,9 +14,8 @@ from etwgpu.ir.graph import Graph, Ref, TensorType
 from etwgpu.ir.promotion import F32, kind
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Constant, Input, State, Tensor, full
-from etwgpu.ops import pruning, registry
+from etwgpu.ops import context, pruning, registry, squeezed
 from etwgpu.ops.aten import random
-from etwgpu.ops.blocks.reduce import ITEMS
 
 
 @dataclass
@@ -26,6 +24,8 @@ class Lowered:
     outputs: list[Any] = field(default_factory=list)
     updates: dict[State, Tensor] = field(default_factory=dict)
     requirements: list[shapes.Requirement] = field(default_factory=list)
+    # For each output, the dimensions that it drops at calls where their size is 1.
+    optional: list[tuple[int, ...]] = field(default_factory=list)
     # The position of the node that made each tensor.
     origins: dict[Tensor, int] = field(default_factory=dict)
 
@@ -56,9 +56,15 @@ def lower(
 
     `hints` replaces the typical values of symbols. `outputs` are the positions of those that will be used.
     """
-    result, typical = Lowered(), hints or {}
-    ITEMS.set((f"item{n}", typical.get(f"item{n}")) for n in itertools.count())
-    random.DRAWS.set(itertools.count())
+    with context.lowering(hints or {}):
+        return _lower(graph, data, hints or {}, outputs)
+
+
+def _lower(
+    graph: Graph, data: Callable[[str], memoryview], typical: Mapping[str, int], outputs: Sequence[int] | None
+) -> Lowered:
+    result = Lowered()
+    optional: dict[int | None, squeezed.Dims] = {}
 
     def hinted(size: Size) -> Size:
         return sym.substitute(size, lambda a: sym.symbol(a.name, a.lo, a.hi, typical.get(a.name, a.hint)))
@@ -97,6 +103,17 @@ def lower(
         try:
             with shapes.requirements() as required:
                 made = call(node, resolve(node.args), position)
+                refs = [
+                    a for a in registry.flat([node.args, list(node.kwargs.values())]) if isinstance(a, Ref)
+                ]
+                operands = [
+                    (values[a.id], optional.get(a.id, frozenset()))
+                    for a in refs
+                    if isinstance(values[a.id], Tensor)
+                ]
+                dims = squeezed.follow(node.op, resolve(node.args), operands, made[0] if made else None)
+                if dims:
+                    optional[node.results[0]] = dims
                 if position in regions:
                     fewer = pruning.pruned(graph, node, regions[position], resolve, call)
                     made = made if fewer is None else [fewer]
@@ -107,6 +124,7 @@ def lower(
         values |= {id_: value for id_, value in zip(node.results, made, strict=False) if id_ is not None}
 
     result.outputs = resolve(graph.outputs)
+    result.optional = [tuple(sorted(optional.get(getattr(o, "id", -1), ()))) for o in graph.outputs]
     for state in graph.states:
         before, update = values[state.id], resolve(state.update)
         if update is not None and update is not before:

@@ -4,12 +4,13 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from etwgpu.errors import Unsupported
+from etwgpu.errors import FormatError, Unsupported
 from etwgpu.ir import expr
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.expr import Expr
+from etwgpu.ir.expr import Expr, Number
 from etwgpu.ir.promotion import floating, widened
-from etwgpu.ir.tensor import Tensor, pointwise, promoted
+from etwgpu.ir.tensor import Scalar, Tensor, pointwise, promoted
+from etwgpu.ops.annotations import mismatch
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,6 +39,10 @@ def lowers(*names: str, whole: bool = False) -> Callable[[F], F]:
     return register
 
 
+class LoweringFailed(FormatError):
+    """A lowering raised something other than a refusal, on arguments of the types that it takes."""
+
+
 class Formula:
     """A function of one element of each operand. Calling it applies it to expressions.
 
@@ -60,9 +65,12 @@ class Formula:
         dtype = promoted(*present.values())
         dtype = floating(dtype) if self.floats else dtype
 
-        def element(*values: Any) -> Expr:
+        def element(*values: Expr | Number) -> Expr:
             # Like eager, a half-precision op keeps a plain number at full precision.
-            typed = (x.to(dtype) if isinstance(x, Expr) else x for x in values)
+            typed = (
+                x.to(dtype) if isinstance(x, Expr) and not isinstance(operand, Scalar) else x
+                for x, operand in zip(values, present.values(), strict=True)
+            )
             wide = (expr.of(x, widened(dtype)) for x in typed)
             return expr.of(self(**{**given, **dict(zip(present, wide, strict=True))}), self.result or dtype)
 
@@ -90,7 +98,7 @@ def flat(values: Any) -> list[Any]:
 
 
 def call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
-    """The results of `op`, lists flattened. Whatever is wrong with the arguments is `Unsupported`."""
+    """The results of `op`, lists flattened. Raises `Unsupported` if its lowering does not take them."""
     if op not in LOWERINGS:
         raise Unsupported("there is no GPU lowering of this op")
     kwargs = {name: value for name, value in kwargs.items() if name not in _PLACEMENT}
@@ -98,7 +106,13 @@ def call(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     try:
         results = flat(LOWERINGS[op](*args, **kwargs))
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
-        raise Unsupported(f"these arguments do not fit the op ({type(error).__name__}: {error})") from error
+        formula = getattr(LOWERINGS[op], "__self__", None)
+        if reason := mismatch(formula.function if formula else LOWERINGS[op], args, kwargs):
+            raise Unsupported(reason) from error
+        raise LoweringFailed(
+            f"the lowering of {op} failed ({type(error).__name__}: {error}). "
+            "Either the graph is damaged, or this is a bug in etwgpu"
+        ) from error
     _refuse_types(results)
     return results
 

@@ -22,7 +22,12 @@ def to_json(plan: Plan) -> Json:
 
     def port(p: Any) -> Json:
         if isinstance(p, Port):
-            return {"dtype": p.dtype.name, "shape": list(map(row, p.shape)), "buffers": p.buffers}
+            return {
+                "dtype": p.dtype.name,
+                "shape": list(map(row, p.shape)),
+                "buffers": p.buffers,
+                "optional": p.optional,
+            }
         return {"size": row(p)} if isinstance(p, Sym) or type(p) is int else {"value": p}
 
     def check(c: Check) -> Json:
@@ -59,7 +64,9 @@ def from_json(data: Json) -> Plan:
 
     def port(p: Json) -> Any:
         if "dtype" in p:
-            return Port(DType[p["dtype"]], tuple(map(size, p["shape"])), tuple(p["buffers"]))
+            return Port(
+                DType[p["dtype"]], tuple(map(size, p["shape"])), tuple(p["buffers"]), tuple(p["optional"])
+            )
         return size(p["size"]) if "size" in p else p["value"]
 
     def shader(s: Json) -> Shader:

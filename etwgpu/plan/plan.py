@@ -102,12 +102,14 @@ class Readback:
 class Port:
     """A contiguous tensor. Its bytes fill `buffers` in order, `Plan.segment_bytes` to each.
 
-    An input that the plan never reads has no buffers.
+    An input that the plan never reads has no buffers. A result drops its `optional` dimensions, which
+    count from the end, at calls where their size is 1.
     """
 
     dtype: DType
     shape: tuple[Size, ...]
     buffers: tuple[int, ...]
+    optional: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)

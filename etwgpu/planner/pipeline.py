@@ -3,6 +3,7 @@
 import sys
 from collections import Counter
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -59,6 +60,7 @@ class _Planner:
         self.outputs = [
             x.materialized() if isinstance(x, Tensor) else x for x in (lowered.outputs[n] for n in wanted)
         ]
+        self.optional = [lowered.optional[n] for n in wanted]
         flow, self.in_place, staged = self._flow()
 
         @cache
@@ -220,6 +222,10 @@ class _Planner:
 
         result.shaders = list(shaders)
         result.inputs, result.outputs = list(map(port, self.lowered.inputs)), list(map(port, self.outputs))
+        result.outputs = [
+            replace(out, optional=dims) if isinstance(out, Port) else out
+            for out, dims in zip(result.outputs, self.optional)
+        ]
         checks = {
             r.condition: Check(r.condition, r.message, r.values) for r in reversed(self.lowered.requirements)
         }

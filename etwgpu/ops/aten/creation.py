@@ -2,13 +2,14 @@
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from etwgpu.errors import Unsupported
 from etwgpu.ir import expr, shapes, sym
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.expr import Expr, Number
 from etwgpu.ir.promotion import F32, I64, kind
-from etwgpu.ir.sym import Size
+from etwgpu.ir.sym import Size, Sym
 from etwgpu.ir.tensor import Tensor, build, full
 from etwgpu.ops.registry import lowers
 
@@ -47,29 +48,30 @@ lowers("aten.ones_like.default")(partial(filled_like, fill_value=1))
 
 
 @lowers("aten.arange.start_step", "aten.arange.start")
-def arange(start: Any, end: Any, step: Any = 1, *, dtype: DType | None = None) -> Tensor:
+def arange(start: Number, end: Number, step: Number = 1, *, dtype: DType | None = None) -> Tensor:
     """Limit: where a bound is dynamic, all three must be whole numbers."""
-    bounds = (start, end, step)
-    dtype = dtype or (F32 if any(isinstance(n, float) for n in bounds) else I64)
-    whole = [int(n) if isinstance(n, float) and (kind(dtype) == 1 or n.is_integer()) else n for n in bounds]
-    shapes.require(
-        1 - sym.eq(step, 0) if not isinstance(step, float) else step != 0, "the step of a range is zero"
+    floats = [n for n in (start, end, step) if isinstance(n, float)]
+    dtype = dtype or (F32 if floats else I64)
+    first, last, stride = (
+        int(n) if isinstance(n, float) and (kind(dtype) == 1 or n.is_integer()) else n
+        for n in (start, end, step)
     )
-    if all(not isinstance(n, float) or n.is_integer() for n in bounds):
-        length = -((whole[0] - whole[1]) // whole[2])
+    shapes.require(
+        step != 0 if isinstance(step, float) else 1 - sym.eq(step, 0), "the step of a range is zero"
+    )
+    if not any(isinstance(n, float) for n in (first, last, stride)) and all(n.is_integer() for n in floats):
+        length = -((cast(Size, first) - cast(Size, last)) // cast(Size, stride))
+    elif isinstance(start, Sym) or isinstance(end, Sym) or isinstance(step, Sym):
+        raise Unsupported("a range with a dynamic bound must have whole numbers")
     else:
         length = math.ceil((end - start) / step)
-    start, step = whole[0], whole[2]
-    end = start + length * step
 
     def element(i: Size) -> Expr:
-        if isinstance(start, float) or isinstance(step, float):
-            return expr.of(expr.of(i, F32) * step + start, dtype)
-        if max(-sym.low(start), sym.high(start), -sym.low(end), sym.high(end)) < 2**31 or (
-            start == 0 and step == 1
-        ):
-            return expr.of(start + i * step, dtype)
-        return expr.of(expr.of(i, I64) * step + start, dtype)
+        if isinstance(first, float) or isinstance(stride, float):
+            return expr.of(expr.of(i, F32) * stride + first, dtype)
+        if max(map(sym.max_magnitude, (first, first + length * stride))) < 2**31 or (first, stride) == (0, 1):
+            return expr.of(first + i * stride, dtype)
+        return expr.of(expr.of(i, I64) * stride + first, dtype)
 
     return build([length], element)
 

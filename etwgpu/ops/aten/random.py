@@ -1,9 +1,6 @@
 """Random numbers: a hash of the program's seed, the op and the element. They are not torch's numbers."""
 
-import itertools
 import math
-from collections.abc import Iterator
-from contextvars import ContextVar
 
 from etwgpu.ir import expr, shapes
 from etwgpu.ir.dtype import DType
@@ -12,12 +9,11 @@ from etwgpu.ir.graph import SEED_KEY
 from etwgpu.ir.promotion import BOOL, F32, I32, I64
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import State, Tensor, build, full, where
+from etwgpu.ops import context
 from etwgpu.ops.aten.sort import sort
 from etwgpu.ops.registry import lowers
 
 SEED = State((), I64, SEED_KEY, SEED_KEY)
-# Numbers the random tensors of a graph. `lower` restarts it for each graph.
-DRAWS: ContextVar[Iterator[int]] = ContextVar("draws")
 _GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _DIGITS = {DType.float16: 11, DType.bfloat16: 8}
 
@@ -28,7 +24,9 @@ def next_seed() -> Tensor:
 
 def words(shape: list[Size]) -> Tensor:
     """64 random bits for each element."""
-    stream: Tensor = ((SEED ^ next(DRAWS.get(itertools.count())) + 1).call("scramble")).materialized()
+    lowering = context.current()
+    lowering.draws += 1
+    stream: Tensor = (SEED ^ lowering.draws).call("scramble").materialized()
     places = build(shape, lambda *index: expr.of(shapes.flatten(index, shape), I64))
     return (stream + places * _GOLDEN).call("scramble")
 

@@ -1,8 +1,7 @@
 """Reductions and matrix products of any shape, and a tensor's one number as a size."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextvars import ContextVar
+from collections.abc import Iterable
 
 from etwgpu.ir import expr, shapes, sym
 from etwgpu.ir.expr import Expr
@@ -10,19 +9,18 @@ from etwgpu.ir.primitives import Matmul, Reduce, identity
 from etwgpu.ir.promotion import BOOL, F32, I32, I64, widened
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Tensor, build, full
+from etwgpu.ops import context
 
 # One workgroup reduces a row. Longer rows than this are cut up where that fills the GPU.
 LONG_ROW = 1 << 15
-# The next item's name, and its typical value if one is known. `lower` restarts it for each graph.
-ITEMS: ContextVar[Iterator[tuple[str, int | None]]] = ContextVar("items")
 
 
 def item(x: Tensor, lo: int = -sym.INT64_MAX - 1, hi: Size = sym.INT64_MAX, hint: int = 1) -> Size:
     """The one integer in `x` as a size. It is read back only if the host needs it."""
-    name, seen = next(ITEMS.get(iter([("item", None)])))
-    return sym.symbol(
-        name, lo, sym.high(hi), hint if seen is None else seen, x.reshape().to(I64).materialized()
-    )
+    lowering = context.current()
+    name = f"item{len(lowering.items)}"
+    lowering.items[name] = source = x.reshape().to(I64).materialized()
+    return sym.symbol(name, lo, sym.high(hi), lowering.hints.get(name, hint), source)
 
 
 def reduce(op: str, x: Tensor, dims: Iterable[int]) -> Tensor:

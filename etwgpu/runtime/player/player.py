@@ -195,6 +195,10 @@ class Player:
         outgoing: list[Copy] = []
         for out, rows in zip(self.plan.outputs, self._sizing.outputs, strict=True):
             sizes = tuple([self._values[row] for row in rows])
+            if isinstance(out, Port) and out.optional:
+                sizes = tuple(
+                    n for dim, n in enumerate(sizes, -len(sizes)) if n != 1 or dim not in out.optional
+                )
             host: Result = sizes[0] if isinstance(out, sym.Sym) else None if isinstance(out, Port) else out
             kept = host
             if isinstance(out, Port) and keep:
