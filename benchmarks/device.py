@@ -4,6 +4,7 @@ import statistics
 
 import numpy as np
 import torch
+import wgpu
 
 import etwgpu
 from benchmarks import common
@@ -29,7 +30,10 @@ def matmul_tflops(size: int, precision: str) -> float:
 
 def round_trips(calls: int) -> tuple[float, float]:
     """The microseconds of one dispatch and one read through wgpu-py alone, and of a one-op program."""
-    gpu, x = get_device().driver.gpu, np.ones(256, np.float32)
+    name = get_device().adapter.info["device"]
+    adapter = next(each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["device"] == name)
+    gpu = adapter.request_device_sync()
+    x = np.ones(256, np.float32)
     buffer = gpu.create_buffer(size=x.nbytes, usage="STORAGE|COPY_SRC")
     pipeline = gpu.create_compute_pipeline(
         layout="auto", compute={"module": gpu.create_shader_module(code=ADD_ONE)}

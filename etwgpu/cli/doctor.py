@@ -12,12 +12,12 @@ from etwgpu.cli import common
 from etwgpu.errors import DeviceError
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, TensorType
-from etwgpu.runtime.gpu.device import INSTALL_HINT, Device, adapters, get_device, name_of
+from etwgpu.runtime.gpu.device import INSTALL_HINT, Device, adapters, get_device, why_slow
+from etwgpu.runtime.gpu.driver import FEATURES
 from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.testing.tolerance import relative_error
 
-_FEATURES = ("shader-f16", "subgroup", "timestamp-query")
 _LIMITS = {
     "max-buffer-size": "a buffer",
     "max-storage-buffer-binding-size": "a binding",
@@ -33,13 +33,13 @@ def run(args: argparse.Namespace) -> int:
     versions = {"python": platform.python_version()} | {
         n: _version(n) for n in ("etwgpu", "wgpu", "torch", "executorch")
     }
-    found = [
+    found: list[dict[str, Any]] = [
         {
-            "name": name_of(adapter),
+            "name": adapter.name,
             "type": adapter.info["adapter_type"],
             "driver": adapter.info["description"],
             "features": sorted(adapter.features),
-            "limits": adapter.limits,
+            "limits": dict(adapter.limits),
         }
         for adapter in adapters()
     ]
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
             ("Type", f"{entry['type']}, {entry['driver']}"),
             (
                 "Features",
-                ", ".join(f"{name} {'yes' if name in entry['features'] else 'no'}" for name in _FEATURES),
+                ", ".join(f"{name} {'yes' if name in entry['features'] else 'no'}" for name in FEATURES),
             ),
             (
                 "Limits",
@@ -61,7 +61,13 @@ def run(args: argparse.Namespace) -> int:
         ]
         lines += ["", f"{index}: {entry['name']}", common.table(rows, indent=3)]
 
-    data: dict[str, Any] = {"versions": versions, "adapters": found, "device": None, "self_test": None}
+    data: dict[str, Any] = {
+        "versions": versions,
+        "adapters": found,
+        "device": None,
+        "driver": None,
+        "self_test": None,
+    }
     try:
         device = get_device(args.device)
         error = _self_test(device)
@@ -69,16 +75,21 @@ def run(args: argparse.Namespace) -> int:
         code, advice = cli.NO_DEVICE, [str(problem)]
     else:
         code = 0 if error < 1e-5 else cli.FAILED
-        data |= {"device": device.name, "self_test": error}
+        data |= {"device": device.name, "driver": device.driver.name, "self_test": error}
         lines += [
             "",
+            f"The driver is {device.driver.name}.",
             f"The self-test on {device.name} {'FAILED' if code else 'passed'}, with an error of {error:.1e}.",
         ]
-        advice = ["Update the graphics driver, or choose another adapter with --device."] * bool(code)
-        advice += [
-            f"This adapter is the CPU. If the machine has a GPU: {INSTALL_HINT}"
-        ] * device.target.software
-    advice += ["To export models too: pip install 'etwgpu[export]'"] * (not versions["executorch"])
+        advice = []
+        if code:
+            advice.append("Update the graphics driver, or choose another adapter with --device.")
+        if reason := why_slow():
+            advice.append(f"This is the slower of two drivers, since {reason}.")
+        if device.target.software:
+            advice.append(f"This adapter is the CPU. If the machine has a GPU: {INSTALL_HINT}")
+    if not versions["executorch"]:
+        advice.append('To export models too, run this in a clone of etwgpu: pip install ".[export]"')
     common.emit(args, data | {"ok": not code, "advice": advice}, *lines, *advice)
     return code
 

@@ -4,9 +4,6 @@ import contextlib
 import gc
 import hashlib
 import json
-import os
-import sys
-import tempfile
 import threading
 import time
 import zlib
@@ -16,6 +13,8 @@ from pathlib import Path
 from typing import Any
 
 import etwgpu.planner
+from etwgpu.cache import cache_dir as cache_dir
+from etwgpu.cache import load, save
 from etwgpu.ir.graph import Graph
 from etwgpu.ir.size_table import SizeTable
 from etwgpu.ir.sym import Sym
@@ -28,19 +27,8 @@ Data = Callable[[str], memoryview]
 
 # A plan that was made faster than this is not worth a file.
 WORTH_SECONDS = 0.02
-MAX_ENTRIES = 256
 # Size expressions are interned in one table, which two planners must not write at once.
 _planning = threading.RLock()
-
-
-def cache_dir() -> Path | None:
-    """Where etwgpu keeps what it can make again: `ETWGPU_CACHE`, which is "off" for nowhere."""
-    if chosen := os.environ.get("ETWGPU_CACHE"):
-        return None if chosen in ("off", "0") else Path(chosen)
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(
-        base or os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache"), "etwgpu"
-    )
 
 
 def cached_plan(
@@ -52,7 +40,7 @@ def cached_plan(
         path = folder / "plans" / _key(graph, target, options)
         # The checksum of zlib catches damage.
         with contextlib.suppress(OSError, zlib.error, ValueError, LookupError, TypeError):
-            entry = json.loads(zlib.decompress(path.read_bytes()))
+            entry = json.loads(zlib.decompress(load(path)))
             if entry["constants"] == _digests(entry["constants"], data):
                 return from_json(entry["plan"])
         read: set[str] = set()
@@ -105,12 +93,3 @@ def source_digest() -> str:
         if file.suffix in (".py", ".wgsl"):
             digest.update(file.read_bytes())
     return digest.hexdigest()
-
-
-def save(path: Path, content: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(content)
-    os.replace(file.name, path)
-    for old in sorted(path.parent.iterdir(), key=lambda entry: -entry.stat().st_mtime)[MAX_ENTRIES:]:
-        old.unlink()

@@ -11,12 +11,13 @@ from etwgpu.errors import Error, FormatError, InputError, Unsupported
 from etwgpu.ir.graph import Graph
 from etwgpu.plan.plan import Options
 from etwgpu.plan.target import Target
-from etwgpu.runtime.gpu.device import get_device
-from etwgpu.runtime.graphs import tuner
+from etwgpu.runtime.gpu.device import get_device, opening
 from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.methods import cpu
 from etwgpu.runtime.methods.from_pte import steps_of
-from etwgpu.runtime.methods.method import Method, ProgramState
+from etwgpu.runtime.methods.method import Method
+from etwgpu.runtime.methods.state import ProgramState, Undo
+from etwgpu.runtime.methods.steps import MethodSteps
 from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.serialization import model
 from etwgpu.serialization.pte import Source
@@ -66,44 +67,46 @@ class Program:
         self,
         source: Source,
         *,
-        device: Any = None,
-        data: Any = None,
+        device: int | str | None = None,
+        data: Source | Sequence[Source] | None = None,
         seed: int | None = None,
         lazy: bool = False,
+        tune: bool = False,
+        target: Target | None = None,
         **tuning: Any,
     ) -> None:
         source, data = _lasting(source), _lasting(data)
         self._reload = functools.partial(
-            load, source, device=device, data=data, seed=seed, lazy=lazy, **tuning
+            load, source, device=device, data=data, seed=seed, lazy=lazy, tune=tune, target=target, **tuning
         )
-        file = model.read(source, data)
-        try:
-            planned = steps_of(file)
-        except FormatError as error:
-            raise FormatError(
-                f"Cannot load {source if isinstance(source, str) else 'this data'}: {error}."
-            ) from error
-        _refuse_missing({op: why for schedule in planned.values() for op, why in schedule.missing.items()})
-
+        with opening(device):
+            file = model.read(source, data)
+            steps = _runnable_steps(file, source if isinstance(source, str) else "this data")
         self.device = get_device(device)
-        tune = tuning.pop("tune", False)
-        options, target = _tuned(tuning.pop("target", None) or self.device.target, tuning)
-        store = WeightStore(self.device, file.data, seed)
+        options, target = _settings(target or self.device.target, tuning)
+        store = WeightStore(self.device, file.data, seed, file.part)
 
-        def make(graph: Graph) -> GraphRunner:
-            return GraphRunner(
-                graph, store, tuner.tuned(graph, store, options, target) if tune else options, target
-            )
+        def make(undo: Undo, graph: Graph) -> GraphRunner:
+            chosen = options
+            if tune:
+                from etwgpu.runtime.graphs import tuner
 
-        self._shared, self._extras = ProgramState(store, make), weakref.WeakSet[GraphRunner]()
-        self._methods = {name: Method(file.methods[name], planned[name], self._shared) for name in planned}
-        self._default = next(iter(planned)) if len(planned) == 1 else "forward"
-        try:
-            for method in () if lazy else self._methods.values():
-                method.prepare()
-        except BaseException:
-            self.close()
-            raise
+                chosen = tuner.tuned(graph, store, options, target)
+            if options.undo == "faults":
+                chosen = replace(chosen, undo=undo)
+            return GraphRunner(graph, store, chosen, target)
+
+        self._shared = ProgramState(store, lambda undo: functools.partial(make, undo))
+        self._extras = weakref.WeakSet[GraphRunner]()
+        self._methods = {name: Method(file.methods[name], steps[name], self._shared) for name in steps}
+        self._default = next(iter(steps)) if len(steps) == 1 else "forward"
+        if not lazy:
+            try:
+                for method in self._methods.values():
+                    method.prepare()
+            except BaseException:
+                self.close()
+                raise
 
     def __repr__(self) -> str:
         return f"<Program {list(self._methods)} on {self.device.name}>"
@@ -142,14 +145,18 @@ class Program:
         return self._methods[name]
 
     def extra_executable(self, graph: Graph) -> GraphRunner:
-        """For tools: another graph over this program's weights and state, which closes with it."""
-        self._extras.add(executable := self._shared.make(graph))
-        return executable
+        """For tools: another graph over this program's weights and state, which closes with it.
+
+        Its calls may overlap, so one that fails does not take back what it did to the state.
+        """
+        runner = self._shared.maker("never")(graph)
+        self._extras.add(runner)
+        return runner
 
     @property
     def stats(self) -> Stats:
         shared = self._shared
-        memory = shared.store.gpu_bytes + sum(executable.gpu_bytes for executable in self._executables())
+        memory = shared.store.gpu_bytes + sum(runner.gpu_bytes for runner in self._runners())
         return Stats(shared.dispatches, list(shared.cpu_ops), memory)
 
     @property
@@ -158,8 +165,8 @@ class Program:
         return self._shared.version
 
     def reset(self) -> None:
-        """Give the model's mutable buffers their exported values again."""
-        self.device.use()
+        """Give the model's mutable buffers their exported values again. If it raises, nothing has changed."""
+        self.device.use()  # After a fork, the lock below might never be released.
         with self._shared.lock:
             self._shared.version += 1
             self._shared.store.reset()
@@ -167,8 +174,8 @@ class Program:
 
     def close(self) -> None:
         """Give the GPU memory back. Results of earlier calls stay valid."""
-        for executable in self._executables():
-            executable.close()
+        for runner in self._runners():
+            runner.close()
         self._shared.store.close()
 
     def __enter__(self) -> Self:
@@ -181,7 +188,7 @@ class Program:
         """A copy loads the file anew, so it starts from the exported state."""
         return self._reload, ()
 
-    def _executables(self) -> list[GraphRunner]:
+    def _runners(self) -> list[GraphRunner]:
         return [*self._extras, *(one for method in self._methods.values() for one in method.executables)]
 
 
@@ -194,7 +201,12 @@ def _lasting(source: Any) -> Any:
     return bytes(source) if isinstance(source, bytearray | memoryview) else source
 
 
-def _refuse_missing(missing: Mapping[str, str]) -> None:
+def _runnable_steps(file: model.Model, name: str) -> dict[str, MethodSteps]:
+    try:
+        steps = steps_of(file)
+    except FormatError as error:
+        raise FormatError(f"Cannot load {name}: {error}.") from error
+    missing = {op: why for method in steps.values() for op, why in method.missing.items()}
     if missing:
         remedy = (
             "Import the library that defines them before loading, so that torch can run them on the CPU."
@@ -203,9 +215,10 @@ def _refuse_missing(missing: Mapping[str, str]) -> None:
         )
         listed = "".join(f"\n  {op}: {reason}" for op, reason in sorted(missing.items()))
         raise Unsupported(f"The GPU cannot run these ops:{listed}\n{remedy}")
+    return steps
 
 
-def _tuned(target: Target, tuning: Mapping[str, Any]) -> tuple[Options, Target]:
+def _settings(target: Target, tuning: Mapping[str, Any]) -> tuple[Options, Target]:
     limits = {name: value for name, value in tuning.items() if name in {f.name for f in fields(Target)}}
     try:
         options = Options(**{name: value for name, value in tuning.items() if name not in limits})

@@ -15,6 +15,7 @@ from etwgpu.ir.graph import Ref, TensorType
 from etwgpu.ir.signature import Parameter, Signature, Tree
 from etwgpu.serialization import blob, checks, pte, vulkan
 from etwgpu.serialization.blob import Blob
+from etwgpu.serialization.files import MappedFile
 
 # The named data that holds the Signature of a method without delegates.
 SIGNATURE_KEY = "etwgpu/signature/{}"
@@ -31,19 +32,18 @@ class MethodFile:
 
 @dataclass
 class Model:
+    """The views in `named` map the files. `data` and `part` copy from them, and notice a change."""
+
     methods: dict[str, MethodFile] = field(default_factory=dict)
     named: dict[str, memoryview] = field(default_factory=dict)
-    mapped: dict[str, os.stat_result] = field(default_factory=dict)
+    files: list[MappedFile] = field(default_factory=list)
 
     def data(self, key: str) -> memoryview:
-        for path, before in self.mapped.items():
-            # Reading a mapped file that has since been cut short would kill the process.
-            with contextlib.suppress(OSError):
-                now = os.stat(path)
-                changed = (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns)
-                if changed and os.path.samestat(now, before):
-                    raise FormatError(f"{path} was overwritten after it was loaded. Load it again.")
-        return self.named[key] if key else memoryview(b"")
+        return self.part(key, 0, self.named[key].nbytes) if key else memoryview(b"")
+
+    def part(self, key: str, start: int, stop: int) -> memoryview:
+        view = self.named[key][start:stop]
+        return next((file.copy(view) for file in self.files if file.holds(view)), view)
 
 
 def read(source: pte.Source, data: pte.Source | Sequence[pte.Source] | None = None) -> Model:
@@ -65,10 +65,12 @@ def read(source: pte.Source, data: pte.Source | Sequence[pte.Source] | None = No
 def _opened(source: Any, model: Model) -> Iterator[memoryview]:
     is_path = isinstance(source, str | os.PathLike)
     try:
-        view = pte.view(source)
         if is_path:
-            model.mapped[os.path.abspath(source)] = os.stat(source)
-        yield view
+            model.files.append(file := MappedFile(source))
+            yield file.view
+            checks.require(not file.changed(), "it changed while it was read")
+        else:
+            yield pte.view(source)
     except FormatError as error:
         raise FormatError(f"Cannot load {source if is_path else 'this data'}: {error}.") from error
 

@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 from etwgpu.ir import sym
 from etwgpu.ir.graph import InputSpec, TensorType
 from etwgpu.ir.signature import Signature
-from etwgpu.runtime.graphs.runner import bind
+from etwgpu.runtime.graphs.binding import bind
 from etwgpu.runtime.methods import arguments
 
 # Just past a vector, around a subgroup pair, and just past a workgroup.

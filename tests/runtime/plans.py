@@ -6,6 +6,7 @@ import numpy as np
 
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Graph, InputSpec, TensorType
 from etwgpu.plan.plan import Buffer, Check, Dispatch, Plan, Port, Readback, Shader
 
 N = sym.symbol("n", 0)
@@ -37,6 +38,10 @@ def over(n, shader, *buffers, extra=()):
 
 def vector(n, *buffers, dtype=DType.float32):
     return Port(dtype, (n,), buffers)
+
+
+def vector_graph(size=N):
+    return Graph([InputSpec(0, "x", TensorType(DType.float32, (size,)))])
 
 
 def chain(length=1, n=N, width=64):
@@ -118,4 +123,48 @@ def positives():
         outputs=[vector(50 * count, 4, dtype=DType.int32), count],
         checks=[Check(1 - sym.eq(count, 7), "found {} of {}, which is unlucky", (count, N))],
         faults=[Check(1, "{x}: {} is too low among {} values", (N,))],
+    )
+
+
+def ledger(most=100):
+    """Adds x to a total of four int32s, reads x[0] back, then doubles the total and returns it.
+
+    Below 0, x[1] is a fault of the first stage and x[2] of the second. An x[0] of 7 fails a check, and
+    one above `most` a guard.
+    """
+    first = sym.symbol("first", 0)
+    fault = "if (x[{0}] < 0) {{ S[0] = 1; S[1] = x[{0}]; S[2] = -1; }}"
+    add = "O[i] = T[i]; T[i] += x[i]; C[0] = x[0]; C[1] = 0;" + fault.format(1)
+    double = "O[i] = T[i]; T[i] *= 2;" + fault.format(2)
+    return Plan(
+        PAGE,
+        [
+            Buffer("input", 16),
+            Buffer("state", 16, name="total"),
+            Buffer("scratch", 16 + 4096 * first),
+            Buffer("scratch", 16),
+            Buffer("output", 8),
+            Buffer("status", 16),
+        ],
+        [shader("xTOCS", add, "i32"), shader("xTOS", double, "i32"), shader("oT", "T[i] = o[i];", "i32")],
+        steps=[over(4, 0, 0, 1, 2, 4, 5), Readback("first", 4), over(4, 1, 0, 1, 3, 5)],
+        undo=[[over(4, 2, 2, 1, extra=(1,))], [over(4, 2, 3, 1, extra=(first,))]],
+        inputs=[vector(4, 0, dtype=DType.int32)],
+        outputs=[vector(4, 1, dtype=DType.int32)],
+        checks=[Check(1 - sym.eq(first, 7), "7 is unlucky")],
+        guards=[most >= first],
+        faults=[Check(1, "{} is negative")],
+    )
+
+
+def counter():
+    """Adds x to the first elements of a total of 256, and returns the total."""
+    return Plan(
+        PAGE,
+        [Buffer("input", 4 * N), Buffer("state", 1024, name="total"), Buffer("scratch", 4 * N)],
+        [shader("xTO", "O[i] = T[i]; T[i] += x[i];"), shader("oT", "T[i] = o[i];")],
+        steps=[over(N, 0, 0, 1, 2)],
+        undo=[[over(N, 1, 2, 1)]],
+        inputs=[vector(N, 0)],
+        outputs=[vector(256, 1)],
     )

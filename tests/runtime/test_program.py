@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+import os
 import pickle
 import subprocess
 import sys
@@ -148,6 +149,80 @@ def test_a_file_overwritten_after_loading_is_an_error(path, tmp_path):
     copy.write_bytes(b"")
     with pytest.raises(etwgpu.FormatError, match="was overwritten"):
         check(program)
+
+
+class Keeper(nn.Module):
+    """It has a state with a first value, and a table that only the CPU can use."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("total", torch.full((4,), 5.0))
+        self.register_buffer("table", torch.arange(50_000, dtype=torch.float64))
+
+    def forward(self, x):
+        self.total.add_(x)
+        return self.total * 1, (self.table * x[0].double()).sum()
+
+
+def test_what_happens_to_the_file_later_gives_an_error_or_the_old_numbers(export, tmp_path):
+    content = bytes(export(Keeper(), torch.ones(4)).buffer)
+
+    def rewrite(path):
+        before = path.stat()
+        with path.open("r+b") as file:
+            file.write(bytes(len(content)))
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    def replace(path):
+        path.with_suffix(".new").write_bytes(b"another")
+        path.with_suffix(".new").replace(path)
+
+    harmful = [lambda path: os.truncate(path, 0), rewrite]
+    harmless = [
+        replace,
+        os.remove,
+        lambda path: path.rename(path.with_suffix(".old")),
+        lambda p: p.chmod(0o400),
+    ]
+    for n, change in enumerate(harmful + harmless):
+        (path := tmp_path / f"{n}.pte").write_bytes(content)
+        program, model, x = etwgpu.load(path), Keeper(), torch.full((4,), n + 1.0)
+        assert_close(program(x), model(x))
+        change(path)
+        if change in harmful:
+            with pytest.raises(etwgpu.FormatError, match="was overwritten"):
+                program.reset()
+        else:
+            version = program.state_version
+            program.reset()
+            assert program.state_version != version
+            model = Keeper()
+        assert_close(program(x), model(x))
+
+
+def test_a_written_argument_must_have_its_memory_to_itself(load_on_gpu):
+    def model(written, read):
+        written.add_(1)
+        return written * read
+
+    program = load_on_gpu(model, torch.zeros(4), torch.zeros(4))
+    both = torch.arange(8.0)
+    kept = program.run([torch.zeros(4), torch.ones(4)], on_device=True)
+    with torch.inference_mode():
+        frozen = torch.zeros(4)
+    for args, message in [
+        ((both[:4],) * 2, "shares memory with read"),
+        ((both[:4], both[3:7]), "shares memory with read"),
+        ((both.numpy()[:4], both[2:6]), "shares memory with read"),
+        ((kept, kept), "shares memory with read"),
+        ((both[:1].expand(4), torch.ones(4)), "several of its elements"),
+        ((frozen, torch.ones(4)), "read-only"),
+    ]:
+        with pytest.raises(etwgpu.InputError, match=f"written: .*{message}"):
+            program(*args)
+    eager = torch.arange(8.0)
+    assert_close(program(both[::2], both[1::2]), model(eager[::2], eager[1::2]))
+    assert_close(both, eager)
 
 
 def test_unknown_methods_and_options_are_named(program, path):

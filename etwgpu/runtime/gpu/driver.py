@@ -1,148 +1,216 @@
-"""The few things that a player asks of a device, through wgpu-py's public API."""
+"""What the runtime asks of a WebGPU implementation, and the handles that it gets back."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import abc
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-import wgpu
 from numpy.typing import NDArray
 
 from etwgpu.errors import DeviceError
+from etwgpu.plan.plan import Shader
 
-GPUBuffer: TypeAlias = wgpu.GPUBuffer
-Bytes: TypeAlias = NDArray[np.uint8]
-# Source, its offset, destination, its offset, bytes.
-Copy: TypeAlias = tuple[GPUBuffer, int, GPUBuffer, int, int]
-# Pipeline, bind group, and the grid's x and y.
-Launch: TypeAlias = tuple[wgpu.GPUComputePipeline, wgpu.GPUBindGroup, int, int]
-# Buffer, offset, bytes.
-Binding: TypeAlias = tuple[GPUBuffer, int, int]
-
-_USAGE = wgpu.BufferUsage
-STORAGE = _USAGE.STORAGE | _USAGE.COPY_SRC | _USAGE.COPY_DST
-UNIFORM = _USAGE.UNIFORM | _USAGE.COPY_DST
-UPLOAD = _USAGE.MAP_WRITE | _USAGE.COPY_SRC
-DOWNLOAD = _USAGE.MAP_READ | _USAGE.COPY_DST
+# The optional features that etwgpu can use.
+FEATURES = ("shader-f16", "subgroup", "timestamp-query")
 _MAX_QUERIES = 4096
 
 
+class Usage(enum.IntEnum):
+    """What a buffer is for. The values are WebGPU's usage flags, with those for the copies it needs."""
+
+    STORAGE = 0x80 | 0x04 | 0x08
+    UNIFORM = 0x40 | 0x08
+    UPLOAD = 0x02 | 0x04
+    DOWNLOAD = 0x01 | 0x08
+    TIMESTAMPS = 0x200 | 0x04
+
+
+class Handle:
+    """An object of a driver, which is freed by dropping it. Only that driver knows what `raw` is."""
+
+    def __init__(self, raw: Any) -> None:
+        self.raw = raw
+
+
+class GPUBuffer(Handle):
+    def __init__(self, raw: Any, size: int, usage: Usage) -> None:
+        self.raw = raw
+        self.size = size
+        self.usage = usage
+        # The driver's record of the latest request to map it.
+        self.mapping: Any = None
+
+
+class Layout(Handle):
+    """The kinds of a shader's bindings."""
+
+
+class Pipeline(Handle):
+    def __init__(self, raw: Any, layout: Layout) -> None:
+        self.raw = raw
+        self.layout = layout
+
+
+class BindGroup(Handle):
+    """The buffers of a dispatch."""
+
+
+class Encoded(Handle):
+    """Commands that can be submitted once."""
+
+
+Bytes: TypeAlias = NDArray[np.uint8]
+# Source, its offset, destination, its offset, bytes.
+Copy: TypeAlias = tuple[GPUBuffer, int, GPUBuffer, int, int]
+# The last two are the grid's x and y.
+Launch: TypeAlias = tuple[Pipeline, BindGroup, int, int]
+# Buffer, offset, bytes.
+Binding: TypeAlias = tuple[GPUBuffer, int, int]
+
+
 class Commands(NamedTuple):
-    """Copies, one compute pass, and more copies."""
+    """Copies, one compute pass, and more copies; then buffers to fill with zeros."""
 
     before: Sequence[Copy] = ()
     launches: Sequence[Launch] = ()
     after: Sequence[Copy] = ()
+    clears: Sequence[GPUBuffer] = ()
 
 
-def explain(error: Exception) -> DeviceError:
-    text = str(error)
-    if "is lost" in text:
-        return DeviceError("The GPU was lost: its driver was reset or removed. Restart the process.")
-    if isinstance(error, wgpu.GPUOutOfMemoryError) or "enough memory" in text or "ut of memory" in text:
-        return DeviceError(
-            "The GPU is out of memory. Close other programs, pass smaller inputs, or quantize the model."
-        )
-    return DeviceError(f"The GPU refused the work: {text.strip()}")
+@dataclass(eq=False)
+class Adapter(abc.ABC):
+    """A GPU that can be opened.
+
+    `info` has its "device", "vendor", "description", "vendor_id", "device_id", "adapter_type" and
+    "backend_type". `features` are those of `FEATURES` that it has, and `limits` have names like
+    "max-buffer-size". `min_subgroup` is 0 where the implementation does not report it.
+    """
+
+    info: Mapping[str, Any]
+    features: frozenset[str]
+    limits: Mapping[str, int]
+    min_subgroup: int
+
+    @property
+    def name(self) -> str:
+        return f"{self.info['device']} ({self.info['backend_type']})"
+
+    @property
+    def software(self) -> bool:
+        return bool(self.info["adapter_type"] == "CPU")
+
+    @abc.abstractmethod
+    def open(self, features: Sequence[str], limits: Mapping[str, int]) -> "Driver":
+        """A device with these features, and the adapter's limits but for those given."""
 
 
-@contextmanager
-def explained() -> Iterator[None]:
-    try:
-        yield
-    except wgpu.GPUError as error:
-        raise explain(error) from None
+class Driver(abc.ABC):
+    """An open device. One thread at a time may use it, but for `pipeline`. Failures raise DeviceError.
 
+    Buffers are never destroyed, only dropped: submitting a destroyed one aborts the process.
+    """
 
-class Driver:
-    """Buffers are freed by dropping them, never destroyed: submitting a destroyed one aborts."""
+    # The implementation and the way to it, for people.
+    name: str
+    limits: Mapping[str, int]
 
-    # Nanoseconds in a timestamp's unit.
-    tick = 1.0
-    # Whether what `encode` gives is freed if it is never submitted.
-    drops_commands = False
-
-    def __init__(self, gpu: wgpu.GPUDevice) -> None:
-        self.gpu = gpu
+    def __init__(self) -> None:
         self.zeros = self.buffer(16)
 
-    def buffer(self, nbytes: int, usage: int = STORAGE) -> GPUBuffer:
-        # A binding of no bytes aborts the process.
-        with explained():
-            return self.gpu.create_buffer(size=max(nbytes + -nbytes % 16, 16), usage=usage)
+    def buffer(self, nbytes: int, usage: Usage = Usage.STORAGE) -> GPUBuffer:
+        """Zeros, and at least 16 of them: a binding of no bytes aborts the process."""
+        return self._buffer(max(nbytes + -nbytes % 16, 16), usage)
 
+    @abc.abstractmethod
+    def _buffer(self, size: int, usage: Usage) -> GPUBuffer: ...
+
+    @abc.abstractmethod
     def write(self, buffer: GPUBuffer, offset: int, data: NDArray[Any]) -> None:
         """Takes effect at the next submit, after all earlier ones."""
-        with explained():
-            self.gpu.queue.write_buffer(buffer, offset, data)
 
-    def module(self, source: str, trusted: bool) -> wgpu.GPUShaderModule:
-        return self.gpu.create_shader_module(code=source)
+    @abc.abstractmethod
+    def layout(self, writes: Sequence[bool], has_params: bool) -> Layout:
+        """Storage buffers, writable where `writes` says, and with `has_params` a uniform behind them."""
 
-    def group(self, layout: wgpu.GPUBindGroupLayout, bindings: Sequence[Binding]) -> wgpu.GPUBindGroup:
-        entries = [
-            {"binding": i, "resource": {"buffer": buffer, "offset": offset, "size": size}}
-            for i, (buffer, offset, size) in enumerate(bindings)
-        ]
-        with explained():
-            return self.gpu.create_bind_group(layout=layout, entries=entries)
+    @abc.abstractmethod
+    def pipeline(self, shader: Shader, layout: Layout) -> Pipeline:
+        """Compiles. Several threads may do so at once."""
 
-    def encode(self, commands: Commands) -> Any:
-        """Something that `submit` takes once."""
-        with explained():
-            encoder = self.gpu.create_command_encoder()
-            for copy in commands.before:
-                encoder.copy_buffer_to_buffer(*copy)
-            if commands.launches:
-                _compute(encoder.begin_compute_pass(), commands.launches)
-            for copy in commands.after:
-                encoder.copy_buffer_to_buffer(*copy)
-            return encoder.finish()
+    @abc.abstractmethod
+    def group(self, layout: Layout, bindings: Sequence[Binding]) -> BindGroup: ...
 
-    def clear(self, buffers: Sequence[GPUBuffer]) -> None:
-        with explained():
-            encoder = self.gpu.create_command_encoder()
-            for buffer in buffers:
-                encoder.clear_buffer(buffer)
-            self.submit([encoder.finish()])
+    @abc.abstractmethod
+    def encode(self, commands: Commands) -> Encoded: ...
 
-    def submit(self, encoded: Sequence[Any]) -> None:
-        # A submit to a lost device aborts the process, where a write raises.
-        self.write(self.zeros, 0, np.zeros(4, np.uint8))
-        self.gpu.queue.submit(encoded)
+    @abc.abstractmethod
+    def seal(self, encoded: Encoded, undo: Sequence[Launch]) -> None:
+        """Does now the host's work that submitting `encoded` would do, if the driver can.
 
-    def map(self, buffer: GPUBuffer) -> Any:
-        """Asks to map an upload or download buffer after the work so far; gives `wait`'s ticket."""
-        with explained():
-            return buffer.map_async(wgpu.MapMode.READ if buffer.usage == DOWNLOAD else wgpu.MapMode.WRITE)
+        If they are dropped instead, sealed commands may still run at a later `sweep`, and `undo` after
+        them. That must do no harm, and their upload and download buffers must be dropped with them.
+        """
 
-    def wait(self, ticket: Any) -> None:
-        try:
-            ticket.sync_wait()
-        except RuntimeError as error:
-            raise explain(error) from None
+    @abc.abstractmethod
+    def sweep(self) -> None:
+        """Frees the commands that were sealed and dropped. No call may be half submitted."""
 
+    @abc.abstractmethod
+    def submit(self, encoded: Sequence[Encoded]) -> None: ...
+
+    @property
+    @abc.abstractmethod
+    def submission(self) -> int:
+        """Changes with each submit that reached the GPU, even if an interrupt came just after."""
+
+    @abc.abstractmethod
+    def map(self, buffer: GPUBuffer) -> None:
+        """Asks to map an upload or download buffer after the work so far."""
+
+    @abc.abstractmethod
+    def wait(self, buffer: GPUBuffer) -> None:
+        """Returns once the buffer is mapped."""
+
+    @abc.abstractmethod
     def put(self, buffer: GPUBuffer, offset: int, data: Bytes) -> None:
-        buffer.write_mapped(data, offset)
+        """Copies into a mapped buffer."""
 
+    @abc.abstractmethod
     def get(self, buffer: GPUBuffer, offset: int, out: Bytes) -> None:
-        mapped = buffer.read_mapped(offset, out.size + -out.size % 4, copy=False)
-        memoryview(out)[:] = memoryview(mapped)[: out.size]  # type: ignore[arg-type]
+        """Copies out of a mapped buffer."""
 
-    def unmap(self, buffer: GPUBuffer) -> None:
-        with explained():
-            buffer.unmap()
+    @abc.abstractmethod
+    def unmap(self, buffer: GPUBuffer) -> None: ...
+
+    @abc.abstractmethod
+    def _stamp(self, launches: Sequence[Launch], stamps: GPUBuffer) -> float:
+        """Runs the launches with a timestamp before and after each, and gives a tick's nanoseconds."""
+
+    @abc.abstractmethod
+    def abandon(self) -> None:
+        """From now on, dropping a handle calls nothing. In a forked child, that could wait for ever."""
+
+    def run(self, commands: Commands) -> None:
+        """Submits without waiting."""
+        self.submit([self.encode(commands)])
 
     def read(self, buffer: GPUBuffer, out: Bytes) -> None:
         """Fills `out` from the start of `buffer`, once the work so far is done."""
-        staging = self.buffer(out.size, DOWNLOAD)
-        self.submit([self.encode(Commands([(buffer, 0, staging, 0, out.size + -out.size % 4)]))])
-        self.wait(self.map(staging))
+        staging = self.buffer(out.size, Usage.DOWNLOAD)
+        self.run(Commands([(buffer, 0, staging, 0, out.size + -out.size % 4)]))
+        self.map(staging)
+        self.wait(staging)
         self.get(staging, 0, out)
 
-    def finish(self) -> None:
-        """Waits for all work, which also gives back the memory of dropped buffers."""
+    def drain(self) -> None:
+        """Waits for the work so far."""
         self.read(self.zeros, np.empty(4, np.uint8))
+
+    def finish(self) -> None:
+        """Waits for all work, and gives back the memory of everything that was dropped."""
+        self.sweep()
+        self.drain()
 
     def time(self, launches: Sequence[Launch]) -> list[float]:
         """Runs the launches, and gives the seconds that the GPU spent on each."""
@@ -150,27 +218,19 @@ class Driver:
         for first in range(0, len(launches), _MAX_QUERIES // 2):
             batch = launches[first : first + _MAX_QUERIES // 2]
             stamps = np.empty(2 * len(batch), np.int64)
-            resolved = self.buffer(stamps.nbytes, _USAGE.QUERY_RESOLVE | _USAGE.COPY_SRC)
-            with explained():
-                queries = self.gpu.create_query_set(type="timestamp", count=stamps.size)
-                encoder = self.gpu.create_command_encoder()
-                for i, launch in enumerate(batch):
-                    writes = wgpu.ComputePassTimestampWrites(
-                        query_set=queries,
-                        beginning_of_pass_write_index=2 * i,
-                        end_of_pass_write_index=2 * i + 1,
-                    )
-                    _compute(encoder.begin_compute_pass(timestamp_writes=writes), [launch])
-                encoder.resolve_query_set(queries, 0, stamps.size, resolved, 0)
-                self.submit([encoder.finish()])
+            resolved = self.buffer(stamps.nbytes, Usage.TIMESTAMPS)
+            tick = self._stamp(batch, resolved)
             self.read(resolved, stamps.view(np.uint8))
-            seconds += (np.maximum(stamps[1::2] - stamps[::2], 0) * self.tick * 1e-9).tolist()
+            seconds += (np.maximum(stamps[1::2] - stamps[::2], 0) * tick * 1e-9).tolist()
         return seconds
 
 
-def _compute(compute: wgpu.GPUComputePassEncoder, launches: Sequence[Launch]) -> None:
-    for pipeline, group, x, y in launches:
-        compute.set_pipeline(pipeline)
-        compute.set_bind_group(0, group)
-        compute.dispatch_workgroups(x, y)
-    compute.end()
+def explain(text: str, out_of_memory: bool = False) -> DeviceError:
+    """An implementation's message in the user's terms. wgpu tells some causes only by its wording."""
+    if "is lost" in text:
+        return DeviceError("The GPU was lost: its driver was reset or removed. Restart the process.")
+    if out_of_memory or "enough memory" in text or "ut of memory" in text:
+        return DeviceError(
+            "The GPU is out of memory. Close other programs, pass smaller inputs, or quantize the model."
+        )
+    return DeviceError(f"The GPU refused the work: {text.strip()}")

@@ -10,47 +10,62 @@ from typing import Any
 
 from etwgpu.errors import InputError, Unsupported
 from etwgpu.ir import sym
-from etwgpu.ir.graph import Graph, TensorType
-from etwgpu.runtime.graphs.runner import GraphRunner, Outputs
+from etwgpu.ir.graph import Graph, Ref, TensorType
+from etwgpu.runtime.graphs.runner import GraphRunner, Observer, Outputs, Runner
+from etwgpu.runtime.player.player import Argument, Pending, UndoLog
 
 # How many graphs are kept where an op needs fixed sizes, or a float that changes.
 MAX_VARIANTS = 16
 _INT32_MAX = 2**31 - 1
-Observer = Callable[[GraphRunner, list[Any]], None]
 
 
-class ShapeLearningRunner:
-    """`current` is the executable of the last call."""
+class ShapeLearningRunner(Runner):
+    learns_shapes = True
 
     def __init__(self, graph: Graph, make: Callable[[Graph], GraphRunner]) -> None:
-        self.graph, self._make = graph, make
-        self.variants: dict[tuple[Any, ...], GraphRunner] = {}
+        self.graph = graph
+        self._make = make
+        # The one of the last call comes last.
+        self._variants: dict[tuple[Any, ...], GraphRunner] = {}
         self._bounds: list[Any] = [
             n for i in graph.inputs for n in (i.type.shape if isinstance(i.type, TensorType) else [None])
         ]
-        self._seen: list[list[Any]] = []
-        self._pattern: list[Any] = []
+        self._seen: list[list[int]] = []
+        self._pattern: list[sym.Size] = []
         self._fixed = False
-        self.current: GraphRunner | None = None
 
-    def run(
-        self, inputs: Sequence[Any], outputs: Outputs, on_device: bool, observer: Observer | None
-    ) -> list[Any]:
-        sizes = [n for value in inputs for n in getattr(value, "shape", [value])]
+    @property
+    def dispatches(self) -> int:
+        return self.variants[-1].dispatches if self._variants else 0
+
+    @property
+    def variants(self) -> list[GraphRunner]:
+        return list(self._variants.values())
+
+    def start(
+        self,
+        inputs: Sequence[Argument],
+        outputs: Outputs = None,
+        *,
+        keep: bool = False,
+        read: bool = True,
+        undo_log: UndoLog | None = None,
+        observer: Observer | None = None,
+    ) -> Pending:
+        sizes: list[Any] = [n for value in inputs for n in getattr(value, "shape", [value])]
         if len(sizes) != len(self._bounds):
             raise InputError("A tensor inside the model has the wrong number of dimensions.")
         while True:
             pattern = sizes if self._fixed else self._generalize(sizes)
-            self.current = self._variant(pattern)
+            runner = self._variant(pattern)
             # Other numbers than integers are part of the graph.
             given = [0 if isinstance(value, bool | float | None) else value for value in inputs]
             try:
-                if observer:
-                    self.current.prepare(outputs)
-                    observer(self.current, given)
-                return self.current.run(given, outputs, on_device)
+                return runner.start(
+                    given, outputs, keep=keep, read=read, undo_log=undo_log, observer=observer
+                )
             except Unsupported as error:
-                self.variants.popitem()[1].close()
+                self._variants.popitem()[1].close()
                 if pattern != sizes:
                     self._fixed = True
                 elif any(bound not in (None, size) for bound, size in zip(self._bounds, sizes)):
@@ -60,8 +75,7 @@ class ShapeLearningRunner:
 
     def prepare(self) -> None:
         """Plans for the bounds."""
-        self.current = self._variant(self._bounds)
-        self.current.prepare()
+        self._variant(self._bounds).prepare()
 
     def _generalize(self, sizes: list[Any]) -> list[Any]:
         integers = [size if type(size) is int else 0 for size in sizes]
@@ -83,7 +97,8 @@ class ShapeLearningRunner:
         )
 
     def _size(self, columns: list[tuple[int, ...]], column: tuple[int, ...]) -> sym.Size:
-        least, most, first = min(column), max(column), columns.index(column)
+        least, most = min(column), max(column)
+        first = columns.index(column)
         if least == most:
             return least
         bound = self._bounds[first]
@@ -93,14 +108,16 @@ class ShapeLearningRunner:
 
     def _variant(self, pattern: list[Any]) -> GraphRunner:
         key = tuple((size, type(size), repr(size)) for size in pattern)
-        executable = self.variants.pop(key, None) or self._make(self._specialize(pattern))
-        self.variants[key] = executable
-        if len(self.variants) > MAX_VARIANTS:
-            self.variants.pop(next(iter(self.variants))).close()
-        return executable
+        runner = self._variants.pop(key, None) or self._make(self._specialize(pattern))
+        self._variants[key] = runner
+        if len(self._variants) > MAX_VARIANTS:
+            self._variants.pop(next(iter(self._variants))).close()
+        return runner
 
     def _specialize(self, pattern: list[Any]) -> Graph:
-        sizes, inputs, numbers = iter(pattern), [], {}
+        sizes = iter(pattern)
+        inputs = []
+        numbers = {}
         for spec in self.graph.inputs:
             if isinstance(spec.type, TensorType):
                 shape = tuple(next(sizes) for _ in spec.type.shape)
@@ -114,7 +131,7 @@ class ShapeLearningRunner:
         def filled(value: Any) -> Any:
             if isinstance(value, list | tuple):
                 return type(value)(map(filled, value))
-            return numbers.get(getattr(value, "id", None), value)  # type: ignore[arg-type]
+            return numbers.get(value.id, value) if isinstance(value, Ref) else value
 
         nodes = [
             replace(node, args=filled(node.args), kwargs={k: filled(v) for k, v in node.kwargs.items()})

@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from etwgpu import cache
 from etwgpu.errors import Error
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
@@ -20,7 +22,6 @@ from etwgpu.plan.plan import Options
 from etwgpu.plan.target import Target
 from etwgpu.runtime import plan_cache
 from etwgpu.runtime.graphs.runner import GraphRunner
-from etwgpu.runtime.methods import arguments
 from etwgpu.runtime.player.weights import WeightStore
 
 CALLS = 5
@@ -43,11 +44,11 @@ def tuned(graph: Graph, store: WeightStore, options: Options, target: Target) ->
     problems = plan_cache.cached_plan(graph, store.data, target, options).problems
     if new := {problem: count for problem, count in problems.items() if count > 1 and problem not in known}:
         # With a store of its own, the trials leave the program's state alone.
-        with contextlib.closing(WeightStore(store.device, store.data)) as own:
+        with contextlib.closing(store.twin()) as own:
             known |= _race(graph, own, options, target, new)
         if path:
             with contextlib.suppress(OSError):
-                plan_cache.save(path, json.dumps(_load(path) | known).encode())
+                cache.save(path, json.dumps(_load(path) | known).encode())
     return replace(options, choices=tuple((p, known[p]) for p in problems if known.get(p)))
 
 
@@ -55,7 +56,9 @@ def _race(
     graph: Graph, store: WeightStore, options: Options, target: Target, problems: dict[str, int]
 ) -> dict[str, int]:
     """Round `n` runs candidate `n` of every problem, and counts only if its results are the first round's."""
-    inputs, first, previous = _inputs(graph), None, None
+    inputs = _inputs(graph)
+    first = None
+    previous = None
     best: dict[str, tuple[float, int]] = {}
     for n in range(max(problems.values())):
         choices = tuple((problem, n) for problem, count in problems.items() if n < count)
@@ -86,10 +89,8 @@ def _times(trial: GraphRunner, inputs: list[Any]) -> dict[str, float]:
     seconds: dict[str, float] = collections.defaultdict(float)
     trial.exercise(inputs, 0 if trial.target.software else WARM_UP_SECONDS)
     for timings in zip(*(trial.profile(inputs) for _ in range(CALLS))):
-        problems, took = (
-            timings[0].dispatch.problem.split("\n"),
-            statistics.median(t.seconds for t in timings),
-        )
+        problems = timings[0].dispatch.problem.split("\n")
+        took = statistics.median(timing.seconds for timing in timings)
         for problem in problems:
             seconds[problem] += took / len(problems)
     return seconds
@@ -115,13 +116,18 @@ def _agrees(result: Any, first: Any, precision: str) -> bool:
     if not isinstance(first, np.ndarray) or first.shape != result.shape:
         return not isinstance(first, np.ndarray) and result == first
     limit = ROUNDING["f16" if first.itemsize == 2 else precision]
-    a, b = (arguments.to_numpy(x, DType.bfloat16) if x.dtype == np.uint16 else x for x in (result, first))
+    a, b = (_from_bfloat16(x) if x.dtype == np.uint16 else x for x in (result, first))
     a, b = (np.nan_to_num(x.astype(np.result_type(x, np.float64)), posinf=1e30, neginf=-1e30) for x in (a, b))
     return bool(np.linalg.norm(a - b) <= limit * np.linalg.norm(b))
 
 
+def _from_bfloat16(bits: NDArray[np.uint16]) -> NDArray[np.float32]:
+    return np.asarray(bits.astype(np.uint32) << 16).view(np.float32)
+
+
 def _path(store: WeightStore, target: Target, options: Options) -> Path | None:
-    folder, adapter = plan_cache.cache_dir(), sorted(store.device.adapter.info.items())
+    folder = cache.cache_dir()
+    adapter = sorted(store.device.adapter.info.items())
     key = f"{adapter} {target} {options.split} {plan_cache.source_digest()}"
     return folder and folder / "tuning" / hashlib.sha256(key.encode()).hexdigest()
 

@@ -13,6 +13,7 @@ from etwgpu.ir.graph import TensorType
 from etwgpu.ir.signature import Parameter, Signature, Tree
 from etwgpu.ir.sym import Sym
 from etwgpu.runtime.gpu.device import Device
+from etwgpu.runtime.graphs.binding import wrong_dtype
 from etwgpu.runtime.tensor import DeviceTensor
 
 
@@ -43,7 +44,8 @@ class Fields(tuple[Any, ...]):
 
 def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
     """The leaves of a call, in the order of `signature.inputs`."""
-    tree, leaves = signature.arguments, list[Any]()
+    tree = signature.arguments
+    leaves: list[Any] = []
     if len(args) > signature.positional or len(args) + len(kwargs) != len(tree.keys):
         raise _miscount(signature, args, kwargs)
     try:
@@ -64,7 +66,7 @@ def _miscount(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, An
         problem = f"got {extra[0]} twice" if extra[0] in names else f"got the unknown {extra[0]}"
     else:
         problem = f"{next(name for name in names[len(args) :] if name not in kwargs)} is missing"
-    count = f"{len(names)} argument{'s' * (len(names) != 1)}"
+    count = "1 argument" if len(names) == 1 else f"{len(names)} arguments"
     return InputError(f"This method takes {count} ({', '.join(map(str, listed))}), but {problem}.")
 
 
@@ -106,12 +108,12 @@ def is_torch(value: Any) -> bool:
 
 
 def convert(parameter: Parameter, value: Any) -> Any:
-    """An argument as the executables take it. They check its dtype and sizes."""
+    """An argument as the runners take it. A Binder checks its dtype and sizes."""
     kind = parameter.type
     if isinstance(kind, TensorType):
         if is_torch(value):
             if str(value.dtype) != f"torch.{kind.dtype}":
-                raise _wrong_dtype(parameter.name, str(value.dtype).removeprefix("torch."), kind.dtype)
+                raise wrong_dtype(parameter.name, str(value.dtype).removeprefix("torch."), kind.dtype)
             try:
                 return from_torch(value)
             except (TypeError, RuntimeError) as error:
@@ -130,16 +132,12 @@ def convert(parameter: Parameter, value: Any) -> Any:
     return int(value) if isinstance(value, np.integer) else value
 
 
-def _wrong_dtype(name: str, got: Any, wanted: Any) -> InputError:
-    return InputError(f"{name}: the dtype is {got}, but this file takes {wanted}. Convert it first.")
-
-
 def _bfloat16_bits(name: str, array: NDArray[Any]) -> NDArray[Any]:
     """NumPy has no bfloat16 of its own, so float32 is rounded to it."""
     if array.dtype.name == "bfloat16":
         return array.view(np.uint16)
     if array.dtype != np.float32:
-        raise _wrong_dtype(name, array.dtype, "bfloat16 (from NumPy, float32)")
+        raise wrong_dtype(name, array.dtype, "bfloat16 (from NumPy, float32)")
     bits = array.view(np.uint32).astype(np.uint64)
     return np.where(np.isnan(array), 0x7FC0, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
 
@@ -175,12 +173,43 @@ def to_device(device: Device, array: NDArray[Any], dtype: DType) -> DeviceTensor
     return tensor
 
 
-def overwrite(target: Any, value: Any, dtype: DType) -> None:
+def check_written(parameters: Sequence[Parameter], leaves: Sequence[Any], position: int) -> None:
+    """Refuses an argument that the model writes to, unless a copy written back means the same."""
+    leaf = leaves[position]
+    problem = f"{parameters[position].name}: the model writes to this argument, but"
+    if _read_only(leaf):
+        raise InputError(f"{problem} it is read-only. Pass a copy.")
+    if not isinstance(leaf, DeviceTensor):
+        strides = leaf.stride() if is_torch(leaf) else leaf.strides
+        if 0 not in leaf.shape and any(size > 1 and not step for size, step in zip(leaf.shape, strides)):
+            raise InputError(f"{problem} several of its elements share their memory. Pass a copy.")
+    for i, other in enumerate(leaves):
+        if i != position and _overlap(leaf, other):
+            raise InputError(f"{problem} it shares memory with {parameters[i].name}. Pass a copy of one.")
+
+
+def _read_only(leaf: Any) -> bool:
+    if is_torch(leaf):
+        return leaf.is_inference() and not sys.modules["torch"].is_inference_mode_enabled()
+    return isinstance(leaf, np.generic) or (isinstance(leaf, np.ndarray) and not leaf.flags.writeable)
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if isinstance(a, DeviceTensor):
+        return a is b
+    if is_torch(a) and not a.is_cpu:
+        # NumPy cannot see another device's memory, so any two views of one storage count.
+        return (
+            is_torch(b) and a.numel() > 0 and a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+        )
+    a, b = (from_torch(x) if is_torch(x) and x.is_cpu else x for x in (a, b))
+    return isinstance(b, np.ndarray) and np.shares_memory(a, b)
+
+
+def overwrite(target: Any, value: NDArray[Any], dtype: DType) -> None:
     """Give the caller's tensor the value that the model wrote into it."""
     if isinstance(target, DeviceTensor):
-        target.segments = (
-            to_device(target.device, value, dtype).segments if value is not target else target.segments
-        )
+        target.segments = to_device(target.device, value, dtype).segments
     elif is_torch(target):
         target.detach().copy_(to_torch(np.array(value), dtype))
     else:

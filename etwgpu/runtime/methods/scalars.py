@@ -25,10 +25,20 @@ def _append(stack: Any, row: Any, index: int) -> Any:
     return room[: index + 1]
 
 
-_OPERATORS = ("add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "eq", "ne", "lt", "le", "gt", "ge")
+def _power(base: float, exponent: float) -> float:
+    """In floats first, which raise where Python's own would take for ever or give a complex number."""
+    rounded = math.pow(base, exponent)
+    return base**exponent if isinstance(base, int) and isinstance(exponent, int) else rounded
+
+
+_ARITHMETIC = ("add", "sub", "mul", "floordiv", "truediv", "mod", "neg", "abs")
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 FUNCTIONS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in _OPERATORS},
+    **{name: getattr(operator, name) for name in _ARITHMETIC + _COMPARISONS},
     "ceil": math.ceil,
+    "floor": math.floor,
+    "pow": _power,
+    "_sym_sqrt": math.sqrt,
     "round": round,
     "trunc": math.trunc,
     "sym_float": float,

@@ -1,7 +1,7 @@
 """Plays one Plan."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,8 +11,18 @@ from numpy.typing import NDArray
 from etwgpu.errors import DeviceError, Error, InputError
 from etwgpu.ir import sym
 from etwgpu.plan.plan import Dispatch, Plan, Port
-from etwgpu.runtime.gpu.driver import UNIFORM, Binding, Bytes, Commands, Copy, Launch
-from etwgpu.runtime.player.sizes import Outgrown, Sizing, Submit, fault_message, grid
+from etwgpu.runtime.gpu.driver import (
+    BindGroup,
+    Binding,
+    Bytes,
+    Commands,
+    Copy,
+    Launch,
+    Layout,
+    Pipeline,
+    Usage,
+)
+from etwgpu.runtime.player.sizes import MAX_GROUPS, Outgrown, Sizing, Submit, fault_message, grid
 from etwgpu.runtime.player.transfers import Piece, Transfer, roomy
 from etwgpu.runtime.player.warmup import SHARED, prepare
 from etwgpu.runtime.player.weights import WeightStore
@@ -20,10 +30,12 @@ from etwgpu.runtime.tensor import DeviceTensor, copies
 
 Argument: TypeAlias = "NDArray[Any] | DeviceTensor | int"
 Result: TypeAlias = "NDArray[Any] | DeviceTensor | int | float | bool | None"
+# Functions that take back a call's changes to the states, to be called last first.
+UndoLog: TypeAlias = list[Callable[[], None]]
 
 # Buffers are sized for the bounds at once if together they then take no more than this.
 SENSIBLE_BYTES = 64 << 20
-IDLE_SLOTS = 3
+IDLE_TRANSFERS = 3
 
 
 @dataclass
@@ -56,7 +68,7 @@ class Pending:
         self.kept: list[Result] = []
         self.downloads: list[Piece] = []
         self.results: list[Result] = []
-        self.slot: Transfer | None = None
+        self.transfer: Transfer | None = None
         self._player = player
         self._symbols = symbols
         self._failure: Error | None = None
@@ -65,15 +77,15 @@ class Pending:
         """Waits for the call."""
         player = self._player
         with player.device.use():
-            if self.slot is not None:
-                slot, self.slot = self.slot, None
+            if self.transfer is not None:
+                transfer, self.transfer = self.transfer, None
                 self._failure = Error("This call was interrupted. Start it again.")
-                slot.receive(self.downloads)
-                player.recycle(slot)
-                message = player.plan.faults and fault_message(
-                    player.plan, self.downloads[0][1], self._symbols
-                )
-                self._failure, self.downloads = InputError(message) if message else None, []
+                transfer.receive(self.downloads)
+                player.recycle(transfer)
+                plan = player.plan
+                message = fault_message(plan, self.downloads[0][1], self._symbols) if plan.faults else ""
+                self._failure = InputError(message) if message else None
+                self.downloads = []
         if self._failure:
             raise type(self._failure)(*self._failure.args)
         return self.results
@@ -89,9 +101,9 @@ class Player:
         self._driver = driver = store.device.driver
         self._sizing = Sizing(plan)
         self._buffers, self._pipelines = prepare(plan, store)
-        self._params = driver.buffer(self._sizing.params_bytes, UNIFORM)
-        users = [*plan.steps, *plan.inputs, *plan.outputs]
-        used = {i for user in users for i in getattr(user, "buffers", ())}
+        self._params = driver.buffer(self._sizing.params_bytes, Usage.UNIFORM)
+        users = [*plan.steps, *plan.inputs, *plan.outputs, *(step for stage in plan.undo for step in stage)]
+        used = {i for user in users if isinstance(user, Dispatch | Port) for i in user.buffers}
         used |= {stage.readback.buffer for stage in self._sizing.stages if stage.readback}
         self._private = [i for i in sorted(used) if plan.buffers[i].kind not in SHARED]
         self._most = {i: sym.high(plan.buffers[i].nbytes) for i in self._private}
@@ -105,16 +117,20 @@ class Player:
         self._status = status[0] if status else driver.zeros
         self._clear: list[Copy] = [(driver.zeros, 0, buffer, 0, 16) for buffer in status]
         # Steps with equal bindings share a bind group.
-        self._groups: dict[tuple[Any, ...], Any] = {}
-        self._bound: dict[int, list[tuple[Any, Any, int]]] = {}
-        self._slots: list[Transfer] = []
+        self._groups: dict[tuple[tuple[int, ...], Layout, tuple[sym.Size, ...]], BindGroup] = {}
+        # For the steps or the undo of each stage: their pipelines, groups and rows of workgroup counts.
+        self._bound: dict[tuple[int, bool], list[tuple[Pipeline, BindGroup, int]]] = {}
+        self._idle: list[Transfer] = []
         self._sized: tuple[Mapping[str, int], int] | None = None
         self._values: list[int] = []
         self._launches: list[Launch] = []
         # The parameters go up with every call. That costs less than a write of their own when they change.
         self._sizes: list[Piece] = []
-        # An interrupted call must not leave a state half changed.
-        self._divisible = not any(map(self._writes_state, self._sizing.stages))
+        # An interrupted call must not leave a state half changed, so then it takes a single submit.
+        self._stateless = not any(map(self._writes_state, self._sizing.stages))
+        self._undoable = any(plan.undo)
+        # The stage that the latest call has reached, and the driver's submission just before it.
+        self._reached: tuple[int, int] | None = None
 
     @property
     def gpu_bytes(self) -> int:
@@ -128,8 +144,49 @@ class Player:
         keep: bool = False,
         read: bool = True,
         timings: list[Timing] | None = None,
+        undo_log: UndoLog | None = None,
     ) -> Pending:
-        """Submits a call whose inputs fit `symbols`. Only a Readback makes it wait for the GPU."""
+        """Submits a call whose inputs fit `symbols`. Only a Readback or `Plan.undo` makes it wait.
+
+        If a plan with an undo fails, the states get their old values back. `undo_log` gains a function
+        that does the same after a later failure, as long as this player has started no other call.
+        """
+        self._reached = None
+        self._driver.sweep()
+        if not self._undoable:
+            return self._play(inputs, symbols, keep, read, timings, repeatable=self._stateless)
+        if undo_log is not None:
+            undo_log.append(self._undo)
+        try:
+            # A call that ran in vain would overwrite the old values that the log counts on.
+            pending = self._play(inputs, symbols, keep, read, timings, repeatable=undo_log is None)
+            pending.result()
+        except BaseException:
+            self._undo()
+            raise
+        return pending
+
+    def recycle(self, transfer: Transfer) -> None:
+        if len(self._idle) < IDLE_TRANSFERS and self._buffers:
+            self._idle.append(transfer)
+
+    def close(self) -> None:
+        """Calls in flight can still be collected."""
+        self._reached = None
+        self._launches = []
+        self._sizes = []
+        for held in (self._buffers, self._private, self._idle, self._groups, self._bound, self._pipelines):
+            held.clear()
+
+    def _play(
+        self,
+        inputs: Sequence[Argument],
+        symbols: Mapping[str, int],
+        keep: bool,
+        read: bool,
+        timings: list[Timing] | None,
+        repeatable: bool,
+    ) -> Pending:
         self.counters.dispatches = 0
         for number, stage in enumerate(self._sizing.stages):
             if self._sized != (symbols, number):
@@ -139,37 +196,53 @@ class Player:
             uploads += self._sizes
             work = Commands(self._clear if number == 0 else (), self._launches)
             if timings is not None:
-                self._send(
-                    Pending(self, symbols), uploads, Commands(work.before), Commands(incoming)
-                ).result()
+                first = Pending(self, symbols)
+                self._send(first, uploads, Commands(work.before), Commands(incoming), None).result()
+                self._reached = (number, self._driver.submission)
                 timings += self._time(stage, symbols)
                 uploads, incoming, work = [], [], Commands()
+            playing = number if timings is None else None
             pending = Pending(self, symbols)
             if stage.readback is None:
                 break
             pending.downloads = [(self._buffers[stage.readback.buffer], word := np.empty(8, np.uint8))]
-            self._send(pending, uploads, work, Commands(incoming)).result()
+            self._send(pending, uploads, work, Commands(incoming), playing).result()
             symbols = {**symbols, stage.readback.symbol: int(word.view(np.int64)[0])}
-        outgoing = self._outputs(pending, keep, read)
-        return self._send(pending, uploads, work, Commands(incoming, (), outgoing))
+        extra = Commands(incoming, (), self._outputs(pending, keep, read))
+        return self._send(pending, uploads, work, extra, playing, repeatable and playing == 0)
 
-    def recycle(self, slot: Transfer) -> None:
-        if len(self._slots) < IDLE_SLOTS and self._buffers:
-            self._slots.append(slot)
-
-    def close(self) -> None:
-        """Calls in flight can still be collected."""
-        self._buffers, self._private, self._slots, self._launches = {}, [], [], []
-        self._groups, self._bound, self._pipelines, self._sizes = {}, {}, {}, []
-
-    def _send(self, pending: Pending, uploads: Sequence[Piece], work: Commands, extra: Commands) -> Pending:
+    def _send(
+        self,
+        pending: Pending,
+        uploads: Sequence[Piece],
+        work: Commands,
+        extra: Commands,
+        stage: int | None,
+        repeatable: bool = False,
+    ) -> Pending:
+        """`stage` is the one whose dispatches are in `work`, if any are."""
         if self.plan.faults or not pending.downloads:
             pending.downloads.insert(0, (self._status, np.empty(16, np.uint8)))
-        slot = self._slots.pop() if self._slots else Transfer(self.device, self._divisible)
-        slot.send(uploads, pending.downloads, work, extra)
+        transfer = self._idle.pop() if self._idle else Transfer(self.device, divisible=self._stateless)
+        transfer.arrange(uploads, pending.downloads, work)
+        if stage is not None:
+            self._reached = (stage, self._driver.submission)
+        transfer.send(uploads, extra)
+        transfer.encode_ahead(self._launches_of(0, undo=True) if repeatable else None)
         self.counters.submits += 1
-        pending.slot = slot
+        pending.transfer = transfer
         return pending
+
+    def _undo(self) -> None:
+        with self.device.use():
+            if self._reached is None:
+                return
+            stage, submission = self._reached
+            self._reached = None
+            ran = stage if self._driver.submission == submission else stage + 1
+            # The parameters of every stage so far went up with the last one that ran.
+            launches = [launch for n in reversed(range(ran)) for launch in self._launches_of(n, undo=True)]
+            self._driver.run(Commands(launches=launches))
 
     def _pieces(self, port: Port, data: Bytes) -> list[Piece]:
         segment = self.plan.segment_bytes
@@ -220,21 +293,30 @@ class Player:
         try:
             values = self._sizing.evaluate(symbols, stage)
         except Outgrown as outgrown:
-            outgrown.changed_state = any(map(self._writes_state, self._sizing.stages[:number]))
+            earlier = self._sizing.stages[:number]
+            outgrown.changed_state = not self._undoable and any(map(self._writes_state, earlier))
             raise
         self._sized = None
         self._grow(values, preserve=number > 0)
         if self._sizing.params_bytes:
             self._sizes = [(self._params, self._sizing.params(values))]
-        if number not in self._bound:
-            self._bound[number] = [(*self._bind(step, offset), row) for step, row, offset in stage.steps]
-        self._launches = [
-            (pipeline, group, groups, 1) if groups < 65536 else (pipeline, group, *grid(groups))
-            for pipeline, group, row in self._bound[number]
+        self._values = values
+        self._launches = self._launches_of(number, undo=False)
+        if symbols:
+            self.counters.resizes += 1
+        self._sized = (symbols, number)
+
+    def _launches_of(self, number: int, undo: bool) -> list[Launch]:
+        if (number, undo) not in self._bound:
+            stage = self._sizing.stages[number]
+            steps = stage.undo if undo else stage.steps
+            self._bound[number, undo] = [(*self._bind(step, offset), row) for step, row, offset in steps]
+        values = self._values
+        return [
+            (pipeline, group, groups, 1) if groups <= MAX_GROUPS else (pipeline, group, *grid(groups))
+            for pipeline, group, row in self._bound[number, undo]
             if (groups := values[row]) > 0
         ]
-        self.counters.resizes += bool(symbols)
-        self._values, self._sized = values, (symbols, number)
 
     def _grow(self, values: Sequence[int], preserve: bool) -> None:
         limit = self.device.target.max_binding_bytes
@@ -243,13 +325,15 @@ class Player:
             if needed > limit:
                 raise DeviceError(f"These sizes need a buffer of {needed} bytes; the GPU allows {limit}.")
             if needed > old.size:
-                self._bound, self._launches = {}, []
-                self._groups = {key: group for key, group in self._groups.items() if i not in key[0]}
-                self._buffers[i] = new = self._driver.buffer(min(roomy(needed), self._most[i], limit))
+                new = self._driver.buffer(min(roomy(needed), self._most[i], limit))
                 if preserve:
-                    self._driver.submit([self._driver.encode(Commands([(old, 0, new, 0, old.size)]))])
+                    self._driver.run(Commands([(old, 0, new, 0, old.size)]))
+                self._bound = {}
+                self._launches = []
+                self._groups = {key: group for key, group in self._groups.items() if i not in key[0]}
+                self._buffers[i] = new
 
-    def _bind(self, step: Dispatch, offset: int) -> tuple[Any, Any]:
+    def _bind(self, step: Dispatch, offset: int) -> tuple[Pipeline, BindGroup]:
         pipeline = self._pipelines[step.shader]
         key = (step.buffers, pipeline.layout, step.params)
         if key not in self._groups:
@@ -257,7 +341,7 @@ class Player:
             if step.params:
                 bindings.append((self._params, offset, 16 * -(-len(step.params) // 4)))
             self._groups[key] = self._driver.group(pipeline.layout, bindings)
-        return pipeline.handle, self._groups[key]
+        return pipeline, self._groups[key]
 
     def _writes_state(self, stage: Submit) -> bool:
         return any(

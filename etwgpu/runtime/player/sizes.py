@@ -24,7 +24,7 @@ class Outgrown(Exception):
 
     def __init__(self, symbols: Mapping[str, int]) -> None:
         self.symbols = symbols
-        # Whether an earlier stage of the call has already written to a state.
+        # Whether an earlier stage of the call has written to a state, and the plan cannot undo that.
         self.changed_state = False
 
 
@@ -34,6 +34,7 @@ class Submit:
 
     # Each dispatch, with the row of its workgroup count and the byte offset of its parameters.
     steps: list[tuple[Dispatch, int, int]] = field(default_factory=list)
+    undo: list[tuple[Dispatch, int, int]] = field(default_factory=list)
     checks: list[tuple[int, int]] = field(default_factory=list)
     guards: list[int] = field(default_factory=list)
     readback: Readback | None = None
@@ -47,17 +48,23 @@ class Sizing:
         known_from: dict[str, int] = {}
         slices: dict[tuple[Size, ...], int] = {(): 0}
         words: list[int] = []
+
+        def placed(step: Dispatch) -> tuple[Dispatch, int, int]:
+            if step.params not in slices:
+                slices[step.params] = 4 * len(words)
+                words.extend(map(table.add, step.params))
+                words.extend([words[-1]] * (-len(words) % SLICE_WORDS))
+            return step, table.add(step.groups), slices[step.params]
+
         for step in plan.steps:
             if isinstance(step, Readback):
                 self.stages[-1].readback = step
                 known_from[step.symbol] = len(self.stages)
                 self.stages.append(Submit())
-                continue
-            if step.params not in slices:
-                slices[step.params] = 4 * len(words)
-                words += map(table.add, step.params)
-                words += [words[-1]] * (-len(words) % SLICE_WORDS)
-            self.stages[-1].steps.append((step, table.add(step.groups), slices[step.params]))
+            else:
+                self.stages[-1].steps.append(placed(step))
+        for stage, undo in zip(self.stages, plan.undo):
+            stage.undo = list(map(placed, undo))
 
         def stage_of(size: Size) -> Submit:
             return self.stages[max((known_from.get(atom.name, 0) for atom in sym.symbols(size)), default=0)]

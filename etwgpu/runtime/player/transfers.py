@@ -1,16 +1,20 @@
 """Mapped buffers through which a call's inputs go up and its results come down."""
 
 import mmap
+import time
 from collections.abc import Sequence
-from typing import Any
 
 from etwgpu.runtime.gpu.device import Device
-from etwgpu.runtime.gpu.driver import DOWNLOAD, UPLOAD, Bytes, Commands, Copy, GPUBuffer
+from etwgpu.runtime.gpu.driver import Bytes, Commands, Copy, Encoded, GPUBuffer, Launch, Usage
 
 # A GPU buffer, and the host memory that matches its first bytes.
 Piece = tuple[GPUBuffer, Bytes]
 # A submit costs about as much as encoding a third of this many dispatches.
 PART = 24
+# Sealed commands that no call wants cost one run in vain. So they are made only after this many
+# equal calls, and only for calls so short that the host's part counts.
+SEAL_AFTER = 4
+SEAL_SECONDS = 0.02
 
 
 def roomy(nbytes: int) -> int:
@@ -20,7 +24,7 @@ def roomy(nbytes: int) -> int:
 
 def _parts(commands: Commands) -> list[Commands]:
     """The same work in pieces, so that the GPU starts on one while the next is encoded."""
-    before, launches, after = commands
+    before, launches, after, _ = commands
     starts = range(0, max(len(launches) - PART // 2, 1), PART)
     middle = [Commands(before if start == 0 else (), launches[start : start + PART]) for start in starts[:-1]]
     return [*middle, Commands(() if middle else before, launches[starts[-1] :], after)]
@@ -29,12 +33,11 @@ def _parts(commands: Commands) -> list[Commands]:
 class _Lane:
     """One direction. It is one buffer, unless a call moves more than a buffer may hold."""
 
-    def __init__(self, device: Device, usage: int) -> None:
+    def __init__(self, device: Device, usage: Usage) -> None:
         self.driver = device.driver
         self.usage = usage
         self.limit = device.target.max_binding_bytes
         self.buffers: list[GPUBuffer] = []
-        self.tickets: list[Any] = []
         # The staging buffer and offset of each piece, and the copies that connect them.
         self.places: list[tuple[GPUBuffer, int]] = []
         self.copies: list[Copy] = []
@@ -53,23 +56,24 @@ class _Lane:
             ends[-1] += size + -size % 256
         if len(ends) > len(self.buffers) or any(e > b.size for e, b in zip(ends, self.buffers, strict=False)):
             self.buffers = [self.driver.buffer(roomy(end), self.usage) for end in ends]
-            if self.usage == UPLOAD:
+            if self.usage is Usage.UPLOAD:
                 self.map()
         self.places = [(self.buffers[i], offset) for i, offset in spots]
         self.copies = [
             (*place, buffer, 0, size + -size % 4)
-            if self.usage == UPLOAD
+            if self.usage is Usage.UPLOAD
             else (buffer, 0, *place, size + -size % 4)
             for place, (buffer, size) in zip(self.places, wanted, strict=True)
         ]
         self._arranged = wanted
 
     def map(self) -> None:
-        self.tickets = [self.driver.map(buffer) for buffer in self.buffers]
+        for buffer in self.buffers:
+            self.driver.map(buffer)
 
     def wait(self) -> None:
-        for ticket in self.tickets:
-            self.driver.wait(ticket)
+        for buffer in self.buffers:
+            self.driver.wait(buffer)
 
     def unmap(self) -> None:
         for buffer in self.buffers:
@@ -83,26 +87,49 @@ class Transfer:
     """
 
     def __init__(self, device: Device, divisible: bool) -> None:
-        self._driver, self._divisible = device.driver, divisible
-        self._up, self._down = _Lane(device, UPLOAD), _Lane(device, DOWNLOAD)
-        self._last: Commands | None = None
-        self._encoded: Any = None
+        self._device = device
+        self._driver = device.driver
+        self._divisible = divisible
+        self._up = _Lane(device, Usage.UPLOAD)
+        self._down = _Lane(device, Usage.DOWNLOAD)
+        self._commands = Commands()
+        # How many calls in a row have had these commands. New sizes begin at 0, and the first at 1.
+        self._streak = 0
+        # The next call's commands, if it is like the last.
+        self._ahead: Encoded | None = None
+        self._sealed = False
+        self._sent_at = 0.0
+        self._seconds = 0.0
 
-    def send(
-        self, uploads: Sequence[Piece], downloads: Sequence[Piece], work: Commands, extra: Commands
-    ) -> None:
-        """Submits `work`, with the copies of `extra`, which differ at every call, around it."""
+    def arrange(self, uploads: Sequence[Piece], downloads: Sequence[Piece], work: Commands) -> None:
+        """Gets ready to `send` this work."""
+        self._up.arrange(uploads)
+        self._down.arrange(downloads)
+        commands = Commands([*self._up.copies, *work.before], work.launches, self._down.copies)
+        if not self._sent_at or commands == self._commands:
+            self._streak += 1
+        else:
+            self._streak = 0
+            self._ahead = None
+        self._commands = commands
+        if self._sealed and self._ahead is None:
+            self._sealed = False
+            self._up = _Lane(self._device, Usage.UPLOAD)
+            self._down = _Lane(self._device, Usage.DOWNLOAD)
+            self._driver.sweep()
+            self.arrange(uploads, downloads, work)
+
+    def send(self, uploads: Sequence[Piece], extra: Commands) -> None:
+        """Submits the work, with the copies of `extra`, which differ at every call, around it."""
         driver, up, down = self._driver, self._up, self._down
-        up.arrange(uploads)
-        down.arrange(downloads)
-        commands = Commands([*up.copies, *work.before], work.launches, down.copies)
-        steady = self._last is None or self._last == commands
-        ahead, self._last, self._encoded = self._encoded, commands, None
-        encoded, later = [ahead], list[Commands]()
-        if not steady or ahead is None:
-            first, *later = _parts(commands) if self._divisible else [commands]
-            # On a lost device this raises, where the public API's wait below would never end.
+        later: list[Commands] = []
+        if self._ahead is None:
+            first, *later = _parts(self._commands) if self._divisible else [self._commands]
             encoded = [driver.encode(first)]
+        else:
+            encoded = [self._ahead]
+        self._ahead = None
+        self._sealed = False
         if extra.before:
             encoded.insert(0, driver.encode(Commands(extra.before)))
         up.wait()
@@ -115,17 +142,27 @@ class Transfer:
         if extra.after:
             encoded.append(driver.encode(Commands(extra.after)))
         driver.submit(encoded)
+        self._sent_at = time.perf_counter()
         down.map()
         up.map()
-        # The next call is encoded while the GPU runs this one, unless the sizes keep changing.
-        if steady and driver.drops_commands:
-            self._encoded = driver.encode(commands)
+
+    def encode_ahead(self, undo: Sequence[Launch] | None) -> None:
+        """Encodes the next call while the GPU runs this one, unless the sizes keep changing.
+
+        `undo` is given if the work may run once more between two calls, with those launches after it.
+        """
+        if self._streak:
+            self._ahead = self._driver.encode(self._commands)
+            if undo is not None and self._streak > SEAL_AFTER and self._seconds < SEAL_SECONDS:
+                self._sealed = True
+                self._driver.seal(self._ahead, undo)
 
     def receive(self, downloads: Sequence[Piece]) -> None:
         # New arrays take their page faults now, while the GPU is still busy.
         for _, out in downloads:
             out[:: mmap.PAGESIZE] = 0
         self._down.wait()
+        self._seconds = time.perf_counter() - self._sent_at
         for (buffer, offset), (_, out) in zip(self._down.places, downloads, strict=True):
             self._driver.get(buffer, offset, out)
         self._down.unmap()

@@ -6,9 +6,8 @@ import numpy as np
 
 from etwgpu.errors import InputError
 from etwgpu.ir import sym
-from etwgpu.plan.plan import Buffer, Dispatch, Plan
-from etwgpu.runtime.gpu.device import Pipeline
-from etwgpu.runtime.gpu.driver import UNIFORM, Binding, Commands, GPUBuffer, Launch
+from etwgpu.plan.plan import Buffer, Dispatch, Plan, Port
+from etwgpu.runtime.gpu.driver import Binding, Commands, GPUBuffer, Launch, Pipeline, Usage
 from etwgpu.runtime.player.sizes import clamp_i32, fault_message, grid
 from etwgpu.runtime.player.weights import WeightStore
 
@@ -20,7 +19,8 @@ SHARED = ("weight", "state", "derived")
 def prepare(plan: Plan, store: WeightStore) -> tuple[dict[int, GPUBuffer], dict[int, Pipeline]]:
     """The weights, states and derived buffers that calls use, and their pipelines, by position."""
     steps = [step for step in plan.steps if isinstance(step, Dispatch)]
-    used = {i for user in (*steps, *plan.outputs) for i in getattr(user, "buffers", ())}
+    steps += [step for stage in plan.undo for step in stage]
+    used = {i for user in (*steps, *plan.outputs) if isinstance(user, Dispatch | Port) for i in user.buffers}
     kept = {i for i in used if plan.buffers[i].kind in SHARED}
     names = {i: _name(plan.buffers[i]) for i in range(len(plan.buffers))}
     held = {i: buffer for i, name in names.items() if (buffer := store.derived.get(name)) is not None}
@@ -45,18 +45,19 @@ def prepare(plan: Plan, store: WeightStore) -> tuple[dict[int, GPUBuffer], dict[
         bindings: list[Binding] = [(held[i], 0, held[i].size) for i in step.buffers]
         if step.params:
             params = clamp_i32([sym.evaluate(size, {}) for size in step.params])
-            uniform = driver.buffer(params.nbytes, UNIFORM)
+            uniform = driver.buffer(params.nbytes, Usage.UNIFORM)
             driver.write(uniform, 0, params)
             bindings.append((uniform, 0, uniform.size))
         if (groups := sym.evaluate(step.groups, {})) > 0:
             pipeline = compiling[step.shader].result()
-            launches.append((pipeline.handle, driver.group(pipeline.layout, bindings), *grid(groups)))
+            launches.append((pipeline, driver.group(pipeline.layout, bindings), *grid(groups)))
         for i in set(step.buffers).difference(kept, status):
             if last_use[i] == position:
                 del held[i]
         if waiting >= BATCH_BYTES or position == len(setup) - 1:
-            driver.submit([driver.encode(Commands(launches=launches))])
-            launches, waiting = [], 0
+            driver.run(Commands(launches=launches))
+            launches = []
+            waiting = 0
             driver.finish()
     for i in status:
         driver.read(held[i], words := np.empty(16, np.uint8))

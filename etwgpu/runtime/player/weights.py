@@ -1,9 +1,9 @@
-"""The weights and state that the executables of one program share."""
+"""The weights and state that the graphs of one program share."""
 
 import contextlib
-import mmap
 import os
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -12,26 +12,36 @@ from etwgpu.errors import DeviceError, Error
 from etwgpu.ir.graph import SEED_KEY
 from etwgpu.plan.plan import Buffer
 from etwgpu.runtime.gpu.device import Device
-from etwgpu.runtime.gpu.driver import Bytes, GPUBuffer
+from etwgpu.runtime.gpu.driver import Bytes, Commands, GPUBuffer
 
-# wgpu holds a copy of every write until it has been submitted and has run.
-CHUNK_BYTES = 16 << 20
+# A chunk passes through the host's cache on its way from the file to the driver.
+CHUNK_BYTES = 1 << 20
+# The driver holds a copy of every write until it has been submitted and has run.
+FLUSH_BYTES = 16 << 20
+
+# The named data of a key, and its bytes from a start to a stop.
+Data: TypeAlias = Callable[[str], memoryview]
+Part: TypeAlias = Callable[[str, int, int], memoryview]
+# The name of a state, and the offset of one of its segments.
+_Segment: TypeAlias = tuple[str, int]
 
 
 class WeightStore:
     """A weight or a derived buffer stays on the GPU for as long as some player binds it.
 
     `seed` is the first value of the state that random ops draw from; by default it is itself random.
+    `part` is for a source whose `data` has to copy: no weight is then whole in host memory.
     """
 
-    def __init__(self, device: Device, data: Callable[[str], memoryview], seed: int | None = None) -> None:
+    def __init__(self, device: Device, data: Data, seed: int | None = None, part: Part | None = None) -> None:
         self.device = device
-        self._data = data
-        self._seed = os.urandom(8) if seed is None else (seed % 2**64).to_bytes(8, "little")
         self.closed = False
         self.derived: WeakValueDictionary[Hashable, GPUBuffer] = WeakValueDictionary()
+        self._data = data
+        self._part = part
+        self._seed = os.urandom(8) if seed is None else (seed % 2**64).to_bytes(8, "little")
         self._weights: WeakValueDictionary[Hashable, GPUBuffer] = WeakValueDictionary()
-        self._states: dict[Hashable, tuple[Buffer, GPUBuffer]] = {}
+        self._states: dict[_Segment, tuple[Buffer, GPUBuffer]] = {}
         self._unflushed = 0
 
     @property
@@ -43,14 +53,18 @@ class WeightStore:
     def data(self, key: str) -> memoryview:
         return memoryview(self._seed) if key == SEED_KEY else self._data(key)
 
+    def twin(self) -> "WeightStore":
+        """A store over the same data, with a state of its own."""
+        return WeightStore(self.device, self._data, part=self._part)
+
     def get(self, spec: Buffer) -> GPUBuffer:
         """The buffer of a weight or a state."""
         self.check_open()
         if spec.kind == "state":
-            name = (spec.name, spec.offset)
-            if name not in self._states:
-                self._states[name] = spec, self._upload(spec)
-            return self._states[name][1]
+            segment = (spec.name, spec.offset)
+            if segment not in self._states:
+                self._states[segment] = spec, self._upload(spec)
+            return self._states[segment][1]
         key = (spec.key, spec.offset, spec.nbytes)
         buffer = self._weights.get(key)
         if buffer is None:
@@ -58,16 +72,27 @@ class WeightStore:
         return buffer
 
     def reset(self) -> None:
-        """Gives every state its initial value."""
-        driver = self.device.driver
+        """Gives every state its initial value, or raises and changes none."""
         with self.device.use():
             self.check_open()
-            driver.clear([buffer for _, buffer in self._states.values()])
-            for spec, buffer in self._states.values():
-                self._fill(buffer, spec)
+            self._restore(self._states, {})
+
+    def snapshot(self, names: Collection[str]) -> Callable[[], None]:
+        """Copies these states, and gives the function that puts the copies back."""
+        driver = self.device.driver
+        with self.device.use():
+            live = {segment: held[1] for segment, held in self._states.items() if segment[0] in names}
+            saved = {segment: driver.buffer(buffer.size) for segment, buffer in live.items()}
+            driver.run(Commands([(live[segment], 0, copy, 0, copy.size) for segment, copy in saved.items()]))
+
+        def restore() -> None:
+            with self.device.use():
+                self._restore([segment for segment in self._states if segment[0] in names], saved)
+
+        return restore
 
     def close(self) -> None:
-        """The memory returns once the executables are closed too."""
+        """The memory returns once the runners are closed too."""
         self.closed = True
         with contextlib.suppress(DeviceError), self.device.use():
             self._states.clear()
@@ -79,33 +104,34 @@ class WeightStore:
         if self.closed:
             raise Error("This program is closed. Load it again.")
 
+    def _restore(self, segments: Iterable[_Segment], saved: Mapping[_Segment, GPUBuffer]) -> None:
+        """Gives each its saved value, or else its first. All that can fail comes before the one submit."""
+        copies = []
+        clears = []
+        for segment in segments:
+            spec, buffer = self._states[segment]
+            if segment in saved or spec.key:
+                copies.append((saved.get(segment) or self._upload(spec), 0, buffer, 0, buffer.size))
+            else:
+                clears.append(buffer)
+        self.device.driver.run(Commands(copies, clears=clears))
+
+    def _chunk(self, key: str, start: int, stop: int) -> Bytes:
+        if self._part and key != SEED_KEY:
+            return np.frombuffer(self._part(key, start, stop), np.uint8)
+        return np.frombuffer(self.data(key), np.uint8)[start:stop]
+
     def _upload(self, spec: Buffer) -> GPUBuffer:
-        buffer = self.device.driver.buffer(int(spec.nbytes))
-        self._fill(buffer, spec)
-        return buffer
-
-    def _fill(self, buffer: GPUBuffer, spec: Buffer) -> None:
+        driver = self.device.driver
+        nbytes = int(spec.nbytes)
+        buffer = driver.buffer(nbytes)
         if not spec.key:
-            return
-        driver, view = self.device.driver, self.data(spec.key)
-        data = np.frombuffer(view, np.uint8)[spec.offset : spec.offset + int(spec.nbytes)]
-        for start in range(0, data.size, CHUNK_BYTES):
-            chunk = data[start : start + CHUNK_BYTES]
-            driver.write(buffer, start, np.pad(chunk, (0, -chunk.size % 4)) if chunk.size % 4 else chunk)
-            _forget(view, chunk)
+            return buffer
+        for at in range(0, nbytes, CHUNK_BYTES):
+            chunk = self._chunk(spec.key, spec.offset + at, spec.offset + min(at + CHUNK_BYTES, nbytes))
+            driver.write(buffer, at, np.pad(chunk, (0, -chunk.size % 4)) if chunk.size % 4 else chunk)
             self._unflushed += chunk.size
-            if self._unflushed >= CHUNK_BYTES:
+            if self._unflushed >= FLUSH_BYTES:
                 self._unflushed = 0
-                driver.finish()
-
-
-def _forget(view: memoryview, chunk: Bytes) -> None:
-    """Drops the pages of a mapped file from this process; the file still has them."""
-    file = view.obj
-    if isinstance(file, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED") and chunk.size >= 1 << 16:
-        whole = np.frombuffer(file, np.uint8)
-        # A private mapping that was written to would lose the changes.
-        if not whole.flags.writeable:
-            start = chunk.ctypes.data - whole.ctypes.data
-            extra = start % mmap.PAGESIZE
-            file.madvise(mmap.MADV_DONTNEED, start - extra, chunk.size + extra)
+                driver.drain()
+        return buffer

@@ -1,10 +1,5 @@
 import json
-import os
-import subprocess
-import sys
-import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,15 +14,12 @@ from etwgpu.runtime.gpu.device import get_device
 from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.player.weights import WeightStore
 from tests.runtime import plans
-
-
-def vector_graph(size=plans.N):
-    return Graph([InputSpec(0, "x", TensorType(DType.float32, (size,)))])
+from tests.runtime.plans import vector_graph
 
 
 @pytest.fixture
 def executable(monkeypatch):
-    """Makes an GraphRunner whose planner is the given function of the data and the options."""
+    """Makes a GraphRunner whose planner is the given function of the data and the options."""
     monkeypatch.setenv("ETWGPU_CACHE", "off")
 
     def make(planner, graph=None, data=None):
@@ -84,6 +76,15 @@ def test_a_failed_guard_gets_a_plan_that_reaches_further(executable):
         program.run([np.zeros(5000, "f")])
 
 
+def test_a_plan_that_is_outgrown_after_it_changed_a_state_is_undone_and_replaced(executable):
+    graph = Graph([InputSpec(0, "x", TensorType(DType.int32, (4,)))])
+    program = executable(lambda _, options: plans.ledger(1000 if options.size_hints else 100), graph)
+    total = np.zeros(4, "i")
+    for first in (3, 500, 4):
+        total = (total + (x := np.array([first, 1, 2, 3], "i"))) * 2
+        np.testing.assert_array_equal(program.run([x])[0], total)
+
+
 def test_results_on_the_device_outlive_the_next_call_and_the_program(executable):
     program = executable(lambda *_: plans.chain())
     first = program.run([np.zeros(3, "f")], on_device=True)[0]
@@ -107,7 +108,7 @@ def test_eight_threads_share_one_executable(executable):
         list(pool.map(work, range(8)))
 
 
-@pytest.mark.parametrize("plan", [plans.chain(3), plans.paged(256), plans.accumulate(), plans.positives()])
+@pytest.mark.parametrize("plan", [plans.chain(3), plans.paged(256), plans.accumulate(), plans.ledger()])
 def test_a_plan_survives_json(plan):
     assert from_json(json.loads(json.dumps(to_json(plan)))) == plan
 
@@ -135,206 +136,3 @@ def test_cached_plans_are_reused_until_damaged_or_stale(executable, monkeypatch,
     assert (answer(3, vector_graph(sym.symbol("n", 0, 5))), made) == (3, [3, 3])
     monkeypatch.setattr(plan_cache, "source_digest", lambda: "another release")
     assert (answer(3), made) == (3, [3, 3, 3])
-
-
-def test_adapters_are_chosen_by_index_or_name():
-    device = get_device(0)
-    assert get_device(device.name[:6].upper()) is device and get_device("0") is device
-    for selector in ("no such adapter", 15, -1):
-        with pytest.raises(DeviceError, match="No adapter matches .* 0: "):
-            get_device(selector)
-
-
-PRELUDE = """
-import os, sys, numpy as np, pytest
-from etwgpu.errors import DeviceError
-from etwgpu.runtime import plan_cache
-from etwgpu.runtime.gpu.device import get_device
-from etwgpu.runtime.graphs.runner import GraphRunner
-from etwgpu.runtime.player.weights import WeightStore
-from tests.runtime import plans
-from tests.runtime.graphs import test_runner
-
-def load(plan, data=None):
-    plan_cache.make_plan = lambda *_: plan
-    store = WeightStore(get_device(), lambda key: memoryview(data[key]))
-    program = GraphRunner(test_runner.vector_graph(), store)
-    program.prepare()
-    return program
-
-def works(program, n=3):
-    x = np.arange(n, dtype="f")
-    np.testing.assert_array_equal(program.run([x])[0], x + 2)
-"""
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals or /proc")
-
-
-def in_a_process(script, **env):
-    """What these tests guard against would abort or hang the test run."""
-    done = subprocess.run(
-        [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
-        cwd=Path(__file__).parents[3],
-        env=os.environ | {"ETWGPU_CACHE": "off"} | env,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert done.returncode == 0, done.stderr[-3000:]
-    return done
-
-
-@pytest.mark.parametrize("public", ["0", "1"])
-def test_a_lost_device_raises(public):
-    script = """
-    program = load(plans.chain(2))
-    works(program), works(program)
-    kept = program.run([np.zeros(2, "f")], on_device=True)[0]
-    get_device().driver.gpu.destroy()
-    for attempt in (lambda: works(program, 2), lambda: works(program, 9000), kept.numpy, program.store.reset):
-        with pytest.raises(DeviceError, match="lost"):
-            attempt()
-    program.close(), program.store.close()
-    """
-    in_a_process(script, ETWGPU_PUBLIC_API=public)
-
-
-@linux_only
-def test_running_out_of_memory_raises_and_the_program_goes_on():
-    script = """
-    import resource
-    program = load(plans.chain(2))
-    works(program)
-    size = min(get_device().target.max_binding_bytes, 128 << 20)
-    x, hoard = np.zeros(size // 4, "f"), []
-    used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-    # A software driver allocates address space. A GPU has to be filled.
-    if get_device().target.software:
-        resource.setrlimit(resource.RLIMIT_AS, (used + 6 * size, -1))
-    with pytest.raises(DeviceError, match="out of memory"):
-        while True:
-            hoard.append(program.run([x], on_device=True))
-    hoard.clear()
-    works(program)
-    """
-    in_a_process(script)
-
-
-@linux_only
-def test_use_after_fork_raises():
-    script = """
-    program = load(plans.chain(2))
-    works(program)
-    if (child := os.fork()) == 0:
-        for attempt in (lambda: works(program), get_device):
-            with pytest.raises(DeviceError, match="spawn"):
-                attempt()
-        program.close()
-        sys.exit(7)
-    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
-    works(program)
-    """
-    in_a_process(script)
-
-
-@linux_only
-@pytest.mark.parametrize("public", ["0", "1"])
-def test_an_interrupt_at_any_line_leaves_a_usable_program(public):
-    script = """
-    def interrupted_at(line, call):
-        def trace(frame, event, arg):
-            nonlocal line
-            if "etwgpu" + os.sep + "runtime" not in frame.f_code.co_filename:
-                return None
-            line -= event == "line"
-            if line == 0:
-                raise KeyboardInterrupt
-            return trace
-
-        sys.settrace(trace)
-        try:
-            call()
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(None)
-        return line <= 0
-
-    for n in (3, 5000):
-        line, more = 0, True
-        while more:
-            line, program = line + 1, load(plans.chain(2))
-            works(program)
-            more = interrupted_at(line, lambda: works(program, n))
-            for size in (n, 3) if line % 2 else (3, n):
-                works(program, size)
-        assert line > 100
-    """
-    in_a_process(script, ETWGPU_PUBLIC_API=public)
-
-
-@linux_only
-def test_without_a_driver_the_error_says_what_to_install():
-    script = """
-    with pytest.raises(DeviceError, match="No WebGPU adapter .* mesa-vulkan-drivers"):
-        get_device()
-    """
-    in_a_process(script, VK_ICD_FILENAMES=os.devnull, VK_DRIVER_FILES=os.devnull)
-
-
-def test_portable_means_the_default_limits_and_a_software_driver_is_named_once():
-    script = """
-    from etwgpu.plan.target import Target
-    device = get_device()
-    assert get_device().target == Target(software=device.target.software)
-    assert not device.driver.gpu.features & {"shader-f16", "subgroup"}
-    assert device.driver.gpu.limits["max-storage-buffers-per-shader-stage"] == 8
-    print(int(device.target.software))
-    """
-    done = in_a_process(script, ETWGPU_PORTABLE="1", ETWGPU_DEVICE="")
-    assert done.stderr.count("runs slowly on the CPU") == int(done.stdout)
-
-
-@linux_only
-@pytest.mark.slow
-def test_many_calls_and_loads_leak_nothing():
-    script = """
-    import wgpu
-    rng = np.random.default_rng(0)
-
-    def memory():
-        objects = wgpu.diagnostics.wgpu_native_counts.get_dict()["total"]["count"]
-        return np.array([int(open("/proc/self/statm").read().split()[1]), objects])
-
-    def exercise(calls, loads):
-        for n in rng.integers(0, 20_000, calls):
-            works(program, n)
-        for _ in range(loads):
-            other = load(plans.accumulate(100_000), plans.accumulate_data(100_000))
-            other.run([np.ones(100_000, "f")], on_device=True)
-            other.close(), other.store.close()
-
-    program = load(plans.chain(2))
-    exercise(1000, 20)
-    before, gpu_bytes = memory(), program.gpu_bytes
-    exercise(10_000, 200)
-    assert (memory() <= 1.02 * before).all() and program.gpu_bytes <= 1.02 * gpu_bytes, (before, memory())
-    """
-    in_a_process(script)
-
-
-@pytest.mark.parametrize("public", ["0", "1"])
-def test_a_call_that_was_encoded_ahead_in_vain_is_freed(public):
-    script = """
-    import gc, wgpu
-
-    def objects():
-        program = load(plans.chain(2))
-        for n in (3, 3, 9, 9, 3, 3):
-            works(program, n)
-        program.close()
-        gc.collect()
-        return wgpu.diagnostics.wgpu_native_counts.get_dict()["total"]["count"]
-
-    assert objects() == objects()
-    """
-    in_a_process(script, ETWGPU_PUBLIC_API=public)

@@ -1,16 +1,16 @@
 import gc
-import mmap
+import sys
 
 import numpy as np
 import pytest
 
-from etwgpu.errors import InputError
+from etwgpu.errors import FormatError, InputError
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
 from etwgpu.plan.plan import Buffer, Plan
-from etwgpu.runtime.gpu import native
+from etwgpu.runtime.gpu import c_driver
 from etwgpu.runtime.gpu.device import Device, adapters, get_device
-from etwgpu.runtime.gpu.driver import Driver
+from etwgpu.runtime.player import transfers
 from etwgpu.runtime.player.player import Player
 from etwgpu.runtime.player.sizes import Outgrown
 from etwgpu.runtime.player.weights import WeightStore
@@ -24,7 +24,7 @@ def device(request):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ETWGPU_PUBLIC_API", "1")
         device = Device(adapters()[0], portable=True)
-    assert type(device.driver) is Driver
+    assert "public API" in device.driver.name
     return device
 
 
@@ -74,7 +74,7 @@ def test_strided_and_read_only_inputs(device):
 
 
 def test_large_tensors_are_copied_by_several_threads(device, monkeypatch):
-    monkeypatch.setattr(native, "COPY_THREADS", 3)
+    monkeypatch.setattr(c_driver, "COPY_THREADS", 3)
     x = np.arange(1_000_003, dtype="f")
     np.testing.assert_array_equal(call(Player(plans.chain(), store_of(device)), x)[0], x + 1)
 
@@ -148,17 +148,98 @@ def test_players_share_state_and_derived_weights_and_drop_the_raw_ones(device):
         gc.enable()
 
 
-def test_weights_come_in_chunks_from_a_mapped_file(device, tmp_path, monkeypatch):
+def test_weights_come_in_chunks(device, monkeypatch):
     monkeypatch.setattr("etwgpu.runtime.player.weights.CHUNK_BYTES", 1 << 16)
     data = np.random.default_rng(0).integers(0, 256, 300_003, np.uint8)
-    (tmp_path / "file").write_bytes(data.tobytes())
-    with open(tmp_path / "file", "rb") as file:
-        view = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[100:]
-    size = data.size - 100 - 4096
+    size = data.size - 4096 - 8
     weight = Buffer("weight", size, key="w", offset=4096)
     plan = Plan(plans.PAGE, [weight], outputs=[plans.vector(size, 0, dtype=DType.uint8)])
-    (got,) = Player(plan, WeightStore(device, lambda key: view)).start([], {}).result()
-    np.testing.assert_array_equal(got, data[4196:])
+    in_parts = WeightStore(device, None, part=lambda key, start, stop: data[start:stop].data)
+    for store in (store_of(device, {"w": data}), in_parts):
+        np.testing.assert_array_equal(Player(plan, store).start([], {}).result()[0], data[4096:-8])
+
+
+def test_a_reset_that_fails_changes_no_state(device):
+    data = plans.accumulate_data() | {"lost": np.ones(4, "f")}
+
+    def read(key):
+        if key not in data:
+            raise FormatError("it is gone")
+        return memoryview(data[key])
+
+    store = WeightStore(device, read)
+    player = Player(plans.accumulate(), store)
+    store.get(Buffer("state", 16, key="lost", name="another"))
+    call(player, np.ones(4, "f"))
+    del data["lost"]
+    with pytest.raises(FormatError):
+        store.reset()
+    assert call(player, np.zeros(4, "f"))[0].tolist() == [100, 101, 104, 109]
+
+
+@pytest.mark.parametrize("profiled", [False, True])
+def test_a_failure_in_any_stage_leaves_the_state_as_it_was(device, profiled):
+    if profiled and not device.features:
+        device = get_device()
+    player = Player(plans.ledger(), store_of(device))
+    total = np.zeros(4, "i")
+
+    def run(x):
+        return player.start([np.array(x, "i")], {}, timings=[] if profiled else None).result()[0]
+
+    for x, error in [
+        ([1, -5, 0, 1], InputError),
+        ([90, 1, -5, 1], InputError),
+        ([7, 1, 1, 1], InputError),
+        ([101, 1, 1, 1], Outgrown),
+    ]:
+        total = (total + [1, 2, 3, 4]) * 2
+        np.testing.assert_array_equal(run([1, 2, 3, 4]), total)
+        with pytest.raises(error):
+            run(x)
+    np.testing.assert_array_equal(run([0, 0, 0, 0]), total * 2)
+
+
+def test_an_interrupted_call_is_undone_as_far_as_it_came():
+    player = Player(plans.ledger(), store := store_of(get_device()))
+    x = np.arange(1, 5, dtype="i")
+    line = 0
+    interrupted = True
+    while interrupted:
+        store.reset()
+        player.start([x], {})
+        left = line = line + 1
+
+        def trace(frame, event, arg):
+            nonlocal left
+            if frame.f_code.co_name in ("_play", "_send", "send", "receive", "_finish_and_submit"):
+                left -= event == "line"
+                if left == 0:
+                    raise KeyboardInterrupt
+                return trace
+
+        sys.settrace(trace)
+        try:
+            player.start([x], {})
+            interrupted = False
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        assert player.start([0 * x], {}).result()[0].tolist() == list(x * (4 if interrupted else 12))
+    assert line > 50
+
+
+def test_calls_that_were_sealed_in_vain_leave_no_trace_in_the_state(device, monkeypatch):
+    monkeypatch.setattr(transfers, "SEAL_SECONDS", 1e9)
+    store = store_of(device)
+    total = np.zeros(256, "f")
+    for _ in range(2):
+        player = Player(plans.counter(), store)
+        for step, n in enumerate([3] * 8 + [200] * 8 + [2] * 8):
+            total[:n] += step
+            np.testing.assert_array_equal(call(player, np.full(n, step, "f"))[0], total)
+        player.close()
 
 
 def test_a_size_read_back_from_the_data_sizes_the_rest_of_the_call(device):

@@ -1,0 +1,395 @@
+"""A Driver over any library that implements webgpu.h. A subclass adds what the header leaves open."""
+
+import abc
+import ctypes
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from ctypes import c_size_t, c_uint32, c_void_p, pointer
+from dataclasses import dataclass
+from itertools import filterfalse, starmap
+from operator import attrgetter
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etwgpu.errors import DeviceError
+from etwgpu.plan.plan import Shader
+from etwgpu.runtime.gpu import webgpu_h as h
+from etwgpu.runtime.gpu.driver import (
+    Adapter,
+    BindGroup,
+    Binding,
+    Bytes,
+    Commands,
+    Copy,
+    Driver,
+    Encoded,
+    GPUBuffer,
+    Launch,
+    Layout,
+    Pipeline,
+    Usage,
+    explain,
+)
+
+# Waking from a sleep in the graphics driver can cost more than a small model takes to run.
+SPIN_SECONDS = 0.02
+# One core cannot fill the bus. Below this many bytes, waking another costs more than it saves.
+BYTES_PER_THREAD = 1 << 20
+COPY_THREADS = min((os.cpu_count() or 1) // 2, 8)
+
+_NO_OFFSETS = c_size_t(0)
+_copiers = ThreadPoolExecutor(max(COPY_THREADS, 1), "etwgpu-copy")
+
+
+class Reference(c_void_p):
+    """A pointer to an object of the library, which is released when this is dropped."""
+
+    release: Callable[["Reference"], None] | None = None
+    driver: "CDriver"
+
+    def __del__(self) -> None:
+        if self.release and not self.driver.abandoned:
+            self.release(self)
+
+
+class Recording(Encoded):
+    """An encoder, and once that is finished, its command buffer as the one item of `finished`."""
+
+    # Takes over sealed commands that are dropped before their submit.
+    if_dropped: Callable[["Recording"], None] | None = None
+
+    def __init__(self, raw: Reference, commands: Commands) -> None:
+        self.raw = raw
+        self.commands = commands
+        self.finished: list[int] = []
+
+    def __del__(self) -> None:
+        if self.if_dropped:
+            self.if_dropped(self)
+
+
+class _Mapping:
+    """The requests to map one buffer. It must outlive the callback of the latest."""
+
+    def __init__(self, usage: Usage) -> None:
+        self.mode = h.MAP_READ if usage is Usage.DOWNLOAD else h.MAP_WRITE
+        self.submission = 0
+        # From just before a request until just after the buffer is unmapped.
+        self.active = False
+        # A Ctrl-C would land in a callback written in Python, and both it and the answer would be lost.
+        # An exception's `__init__` is a builtin that keeps its arguments, the status first, in `args`.
+        self.answer = Exception()
+        callback = h.MapCallback(self.answer.__init__)  # type: ignore[misc]
+        self.request = h.MapCallbackInfo(mode=h.CALLBACK_ALLOW_PROCESS_EVENTS, callback=callback)
+
+
+@dataclass(eq=False)
+class CAdapter(Adapter):
+    library: ctypes.CDLL
+    instance: int
+    raw: int
+    # The library's number for each feature.
+    codes: Mapping[str, int]
+
+    @classmethod
+    def describe(cls, library: ctypes.CDLL, instance: int, raw: int, codes: Mapping[str, int]) -> Self:
+        library.wgpuAdapterGetInfo(raw, found := h.AdapterInfo())
+        texts = ("vendor", "architecture", "device", "description")
+        info = {
+            **{name: h.read_text(getattr(found, name)) for name in texts},
+            "vendor_id": found.vendor_id,
+            "device_id": found.device_id,
+            "adapter_type": h.ADAPTER_TYPES.get(found.adapter_type, "Unknown"),
+            "backend_type": h.BACKEND_TYPES.get(found.backend_type, "Unknown"),
+        }
+        library.wgpuAdapterInfoFreeMembers(found)
+        features = frozenset(name for name, code in codes.items() if library.wgpuAdapterHasFeature(raw, code))
+        limits = h.read_limits(library.wgpuAdapterGetLimits, raw)
+        return cls(info, features, limits, found.subgroup_min_size, library, instance, raw, codes)
+
+
+class CDriver(Driver):
+    def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
+        self.library = adapter.library
+        self.abandoned = False
+        # A software driver needs the core that spinning would take.
+        self._spin = 0.0 if adapter.software else SPIN_SECONDS
+        # The library reports an error in the thread whose call caused it, before that call returns.
+        self._errors: dict[int, DeviceError] = {}
+        self._on_error = h.ErrorCallback(self._note_error)
+        self._on_loss = h.ErrorCallback(self._note_loss)
+        self._mappings: set[_Mapping] = set()
+        self._submissions = deque([0], maxlen=1)
+        self.device = c_void_p(self._request_device(adapter, features, limits))
+        self.queue = c_void_p(self.library.wgpuDeviceGetQueue(self.device))
+        self.limits = h.read_limits(self.library.wgpuDeviceGetLimits, self.device.value or 0)
+        super().__init__()
+
+    @abc.abstractmethod
+    def _queue_submit(self, count: int, buffers: Any) -> None:
+        """Submits an array of command buffers, and appends a new number to `_submissions`."""
+
+    @abc.abstractmethod
+    def _poll(self) -> None:
+        """Runs the callbacks that are due, without waiting."""
+
+    @abc.abstractmethod
+    def _sleep(self, submission: int) -> None:
+        """Waits for that submission, or with 0 for all, and runs the callbacks that are due."""
+
+    @abc.abstractmethod
+    def _tick(self) -> float:
+        """The nanoseconds in a timestamp's unit."""
+
+    def _module(self, descriptor: Any, trusted: bool) -> int:
+        return int(self.library.wgpuDeviceCreateShaderModule(self.device, descriptor))
+
+    def _request_device(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> int:
+        answers: list[tuple[int, str]] = []
+
+        def answer(status: int, device: int, message: Any, *userdata: object) -> None:
+            answers.append((device if status == h.SUCCESS else 0, h.read_text(message)))
+
+        descriptor = h.DeviceDescriptor(
+            feature_count=len(features),
+            features=(c_uint32 * len(features))(*(adapter.codes[name] for name in features)),
+            limits=pointer(h.Limits(**{**adapter.limits, **limits})),
+            lost=h.LostCallbackInfo(mode=h.CALLBACK_ALLOW_SPONTANEOUS, callback=self._on_loss),
+            error=h.ErrorCallbackInfo(callback=self._on_error),
+        )
+        request = h.DeviceCallbackInfo(
+            mode=h.CALLBACK_ALLOW_PROCESS_EVENTS, callback=h.DeviceCallback(answer)
+        )
+        self.library.wgpuAdapterRequestDevice(adapter.raw, descriptor, request)
+        self.library.wgpuInstanceProcessEvents(adapter.instance)
+        device, message = answers[0] if answers else (0, "the request was interrupted")
+        if not device:
+            raise DeviceError(f"{adapter.name} could not be opened: {message}")
+        return device
+
+    def _note_error(self, device: int, kind: int, message: Any, *userdata: object) -> None:
+        error = explain(h.read_text(message), kind == h.ERROR_OUT_OF_MEMORY)
+        self._errors.setdefault(threading.get_ident(), error)
+
+    def _note_loss(self, *arguments: object) -> None:
+        self._errors[threading.get_ident()] = explain("The device is lost.")
+
+    def _check(self) -> None:
+        """Raises the first error of this thread's calls since the last check."""
+        if self._errors and threading.get_ident() in self._errors:
+            raise self._errors.pop(threading.get_ident())
+
+    def _own(self, address: int, release: Callable[[Reference], None]) -> Reference:
+        """Takes what a call has just made. If that failed, it is an invalid object, and is dropped."""
+        reference = Reference(address)
+        reference.driver = self
+        reference.release = release
+        self._check()
+        return reference
+
+    def abandon(self) -> None:
+        self.abandoned = True
+
+    def _buffer(self, size: int, usage: Usage) -> GPUBuffer:
+        made = self.library.wgpuDeviceCreateBuffer(self.device, h.BufferDescriptor(usage=usage, size=size))
+        return GPUBuffer(self._own(made, self.library.wgpuBufferRelease), size, usage)
+
+    def write(self, buffer: GPUBuffer, offset: int, data: NDArray[Any]) -> None:
+        data = np.ascontiguousarray(data)
+        self.library.wgpuQueueWriteBuffer(self.queue, buffer.raw, offset, data.ctypes.data, data.nbytes)
+        self._check()
+
+    def layout(self, writes: Sequence[bool], has_params: bool) -> Layout:
+        library = self.library
+        kinds = [h.BINDING_STORAGE if write else h.BINDING_READ_ONLY_STORAGE for write in writes]
+        if has_params:
+            kinds.append(h.BINDING_UNIFORM)
+        entries = (h.LayoutEntry * len(kinds))()
+        for i, kind in enumerate(kinds):
+            entries[i] = h.LayoutEntry(
+                binding=i, visibility=h.STAGE_COMPUTE, buffer=h.BufferLayout(type=kind)
+            )
+        descriptor = h.GroupLayoutDescriptor(count=len(kinds), entries=entries)
+        made = library.wgpuDeviceCreateBindGroupLayout(self.device, descriptor)
+        group = self._own(made, library.wgpuBindGroupLayoutRelease)
+        descriptor = h.PipelineLayoutDescriptor(count=1, groups=(c_void_p * 1)(group.value))
+        made = library.wgpuDeviceCreatePipelineLayout(self.device, descriptor)
+        return Layout((group, self._own(made, library.wgpuPipelineLayoutRelease)))
+
+    def pipeline(self, shader: Shader, layout: Layout) -> Pipeline:
+        library = self.library
+        source = h.ShaderSourceWGSL(h.Chain(type=h.STYPE_SHADER_SOURCE_WGSL), h.text(shader.source))
+        made = self._module(h.ShaderModuleDescriptor(pointer(source)), shader.trusted)
+        module = self._own(made, library.wgpuShaderModuleRelease)
+        stage = h.ComputeState(module=module.value, entry_point=h.text("main"))
+        descriptor = h.PipelineDescriptor(layout=layout.raw[1].value, compute=stage)
+        made = library.wgpuDeviceCreateComputePipeline(self.device, descriptor)
+        return Pipeline(self._own(made, library.wgpuComputePipelineRelease), layout)
+
+    def group(self, layout: Layout, bindings: Sequence[Binding]) -> BindGroup:
+        fields = [(None, i, buffer.raw.value, at, size) for i, (buffer, at, size) in enumerate(bindings)]
+        entries = (h.GroupEntry * len(fields))(*fields)
+        descriptor = h.GroupDescriptor(layout=layout.raw[0].value, count=len(fields), entries=entries)
+        made = self.library.wgpuDeviceCreateBindGroup(self.device, descriptor)
+        return BindGroup(self._own(made, self.library.wgpuBindGroupRelease))
+
+    def encode(self, commands: Commands) -> Recording:
+        encoder = self._encoder()
+        self._copies(encoder, commands.before)
+        if commands.launches:
+            self._compute(encoder, commands.launches)
+        self._copies(encoder, commands.after)
+        for buffer in commands.clears:
+            self.library.wgpuCommandEncoderClearBuffer(encoder, buffer.raw, 0, h.WHOLE_SIZE)
+        self._check()
+        return Recording(encoder, commands)
+
+    def _encoder(self) -> Reference:
+        made = self.library.wgpuDeviceCreateCommandEncoder(self.device, None)
+        return self._own(made, self.library.wgpuCommandEncoderRelease)
+
+    def _copies(self, encoder: Reference, copies: Sequence[Copy]) -> None:
+        for source, start, target, at, size in copies:
+            self.library.wgpuCommandEncoderCopyBufferToBuffer(
+                encoder, source.raw, start, target.raw, at, size
+            )
+
+    def _compute(self, encoder: Reference, launches: Sequence[Launch], descriptor: Any = None) -> None:
+        library = self.library
+        set_pipeline = library.wgpuComputePassEncoderSetPipeline
+        set_group = library.wgpuComputePassEncoderSetBindGroup
+        dispatch = library.wgpuComputePassEncoderDispatchWorkgroups
+        current = None
+        compute = c_void_p(library.wgpuCommandEncoderBeginComputePass(encoder, descriptor))
+        try:
+            for pipeline, group, x, y in launches:
+                if pipeline is not current:
+                    set_pipeline(compute, pipeline.raw)
+                    current = pipeline
+                set_group(compute, 0, group.raw, _NO_OFFSETS, None)
+                dispatch(compute, x, y, 1)
+            library.wgpuComputePassEncoderEnd(compute)
+        finally:
+            library.wgpuComputePassEncoderRelease(compute)
+
+    def _finish(self, recording: Recording) -> None:
+        if not recording.finished:
+            call_into(recording.finished, self.library.wgpuCommandEncoderFinish, recording.raw, None)
+        self._check()
+
+    def submit(self, encoded: Sequence[Any]) -> None:
+        before = self.submission
+        # A second submit would abort the process, so nothing takes them over from here on.
+        for recording in encoded:
+            recording.if_dropped = None
+        try:
+            self._finish_and_submit(encoded)
+        except KeyboardInterrupt:
+            # Not every library can free commands that are finished, except by running them.
+            if self.submission == before and any(recording.finished for recording in encoded):
+                self._finish_and_submit(encoded)
+            raise
+        finally:
+            for recording in encoded:
+                if recording.finished:
+                    self.library.wgpuCommandBufferRelease(recording.finished.pop())
+
+    def _finish_and_submit(self, recordings: Sequence[Recording]) -> None:
+        for recording in recordings:
+            self._finish(recording)
+        self._require_device()
+        buffers = (c_void_p * len(recordings))(*[recording.finished[0] for recording in recordings])
+        self._queue_submit(len(recordings), buffers)
+
+    def _require_device(self) -> None:
+        """A submit to a lost device aborts the process, where a write of nothing raises."""
+        self.library.wgpuQueueWriteBuffer(self.queue, self.zeros.raw, 0, b"", 0)
+        self._check()
+
+    @property
+    def submission(self) -> int:
+        return self._submissions[0]
+
+    def map(self, buffer: GPUBuffer) -> None:
+        if buffer.mapping is None:
+            self._mappings = set(filterfalse(attrgetter("answer.args"), self._mappings))
+            buffer.mapping = _Mapping(buffer.usage)
+        mapping: _Mapping = buffer.mapping
+        mapping.answer.args = ()
+        mapping.submission = self._submissions[0]
+        mapping.active = True
+        self._mappings.add(mapping)
+        self.library.wgpuBufferMapAsync(buffer.raw, mapping.mode, 0, buffer.size, mapping.request)
+        self._check()
+
+    def wait(self, buffer: GPUBuffer) -> None:
+        answer = buffer.mapping.answer
+        if not answer.args:
+            deadline = time.perf_counter() + self._spin
+            while not answer.args and time.perf_counter() < deadline:
+                self._poll()
+            if not answer.args:
+                self._sleep(buffer.mapping.submission)
+            while not answer.args:
+                self._sleep(0)
+        if answer.args[0] != h.SUCCESS:
+            self._require_device()
+            raise DeviceError("The GPU did not return a result.")
+
+    def put(self, buffer: GPUBuffer, offset: int, data: Bytes) -> None:
+        address = self.library.wgpuBufferGetMappedRange(buffer.raw, offset, data.size + -data.size % 4)
+        _copy(address, data.ctypes.data, data.size, (buffer, data))
+
+    def get(self, buffer: GPUBuffer, offset: int, out: Bytes) -> None:
+        address = self.library.wgpuBufferGetConstMappedRange(buffer.raw, offset, out.size + -out.size % 4)
+        _copy(out.ctypes.data, address, out.size, (buffer, out))
+
+    def unmap(self, buffer: GPUBuffer) -> None:
+        self.library.wgpuBufferUnmap(buffer.raw)
+        buffer.mapping.active = False
+        self._check()
+
+    def _stamp(self, launches: Sequence[Launch], stamps: GPUBuffer) -> float:
+        library = self.library
+        count = 2 * len(launches)
+        made = library.wgpuDeviceCreateQuerySet(
+            self.device, h.QuerySetDescriptor(type=h.QUERY_TIMESTAMP, count=count)
+        )
+        queries = self._own(made, library.wgpuQuerySetRelease)
+        encoder = self._encoder()
+        for i, launch in enumerate(launches):
+            writes = h.TimestampWrites(queries=queries.value, begin=2 * i, end=2 * i + 1)
+            self._compute(encoder, [launch], h.PassDescriptor(timestamps=pointer(writes)))
+        library.wgpuCommandEncoderResolveQuerySet(encoder, queries, 0, count, stamps.raw, 0)
+        self.submit([Recording(encoder, Commands(launches=launches))])
+        return self._tick()
+
+
+def call_into(results: list[int] | deque[int], function: Callable[..., int], *arguments: object) -> None:
+    """Appends what a C function returns. No bytecode runs in between, so no Ctrl-C can lose it."""
+    results.extend(starmap(function, [arguments]))
+
+
+def _copy(target: int | None, source: int | None, size: int, owners: object) -> None:
+    """`owners` keep both sides' memory alive for threads that outlast a Ctrl-C."""
+    if not target or not source:
+        raise DeviceError("The GPU's memory could not be mapped.")
+    threads = min(size // BYTES_PER_THREAD, COPY_THREADS)
+    if threads < 2:
+        ctypes.memmove(target, source, size)
+        return
+    step = (size // threads | 4095) + 1
+
+    def part(start: int, owners: object) -> None:
+        ctypes.memmove(target + start, source + start, min(step, size - start))
+
+    others = [_copiers.submit(part, start, owners) for start in range(step, size, step)]
+    part(0, owners)
+    for other in others:
+        other.result()

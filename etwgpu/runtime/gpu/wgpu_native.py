@@ -1,0 +1,150 @@
+"""What is wgpu-native's own: where its library is, its extensions in wgpu.h, and its one leak.
+
+The library comes in the wheel of wgpu-py, whose Python layer is not imported.
+"""
+
+import contextlib
+import ctypes
+import importlib.util
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from ctypes import POINTER, c_float, c_size_t, c_uint32, c_uint64, c_void_p, pointer
+from functools import cache
+from typing import Any
+
+from etwgpu.errors import DeviceError
+from etwgpu.runtime.gpu import webgpu_h as h
+from etwgpu.runtime.gpu.c_driver import CAdapter, CDriver, Recording, call_into
+from etwgpu.runtime.gpu.driver import Adapter, Commands, Driver, GPUBuffer, Launch
+
+# Structs change between releases, so this is the one whose headers the declarations follow.
+VERSION = "29.0.1.1"
+
+_FEATURES = {**h.FEATURES, "subgroup": 0x00030021}
+_STYPE_INSTANCE_EXTRAS = 0x00030004
+# Vulkan, Metal and D3D12. Starting OpenGL takes most of a second.
+_BACKENDS = 0b1101
+_NO_RUNTIME_CHECKS = 0
+_InstanceExtras = h.struct(
+    "InstanceExtras",
+    chain=h.Chain,
+    backends=c_uint64,
+    flags=c_uint64,
+    dx12_compiler=c_uint32,
+    gles_version=c_uint32,
+    gl_fences=c_uint32,
+    dxc_path=h.Text,
+    dxc_shader_model=c_uint32,
+    dx12_presentation=c_uint32,
+    budgets=c_void_p * 2,
+    display_type=c_uint32,
+    display=c_void_p * 2,
+)
+_FUNCTIONS: Mapping[str, h.Signature] = {
+    "wgpuInstanceEnumerateAdapters": (c_size_t, [c_void_p, c_void_p, POINTER(c_void_p)]),
+    "wgpuDeviceCreateShaderModuleTrusted": (
+        c_void_p,
+        [c_void_p, POINTER(h.ShaderModuleDescriptor), c_uint64],
+    ),
+    "wgpuQueueSubmitForIndex": (c_uint64, [c_void_p, c_size_t, POINTER(c_void_p)]),
+    "wgpuQueueGetTimestampPeriod": (c_float, [c_void_p]),
+    "wgpuDevicePoll": (c_uint32, None),
+}
+
+
+def _path() -> str:
+    if chosen := os.environ.get("WGPU_LIB_PATH", "").strip():
+        return chosen
+    package = importlib.util.find_spec("wgpu")
+    folder = os.path.dirname(package.origin or "") if package else "wgpu"
+    names = {"win32": "wgpu_native-release.dll", "darwin": "libwgpu_native-release.dylib"}
+    return os.path.join(folder, "resources", names.get(sys.platform, "libwgpu_native-release.so"))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL(_path())
+
+
+def refusal() -> str | None:
+    """Why this driver cannot be used, if it cannot."""
+    if sys.maxsize < 2**32:
+        return "this Python has 32 bits"
+    try:
+        number = _library().wgpuGetVersion()
+    except (OSError, AttributeError):
+        return f"{_path()} is not a wgpu-native library"
+    version = ".".join(str(number >> shift & 0xFF) for shift in (24, 16, 8, 0))
+    return None if version == VERSION else f"wgpu-native is {version}, and etwgpu binds {VERSION}"
+
+
+def adapters() -> list[Adapter]:
+    library = _library()
+    h.declare(library, {**h.FUNCTIONS, **_FUNCTIONS})
+    extras = _InstanceExtras(h.Chain(type=_STYPE_INSTANCE_EXTRAS), _BACKENDS)
+    instance = library.wgpuCreateInstance(h.InstanceDescriptor(pointer(extras.chain)))
+    found = (c_void_p * library.wgpuInstanceEnumerateAdapters(instance, None, None))()
+    if found:
+        library.wgpuInstanceEnumerateAdapters(instance, None, found)
+    return [_Adapter.describe(library, instance, raw, _FEATURES) for raw in found if raw]
+
+
+class _Adapter(CAdapter):
+    def open(self, features: Sequence[str], limits: Mapping[str, int]) -> Driver:
+        return WgpuNative(self, features, limits)
+
+
+class WgpuNative(CDriver):
+    """This library frees a command buffer only when it is submitted; one that is dropped keeps all its
+    buffers for ever. So commands stay in their encoder until the submit, and `sweep` runs the sealed
+    ones that nobody wanted.
+    """
+
+    name = f"wgpu-native {VERSION}, through its C API"
+
+    def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
+        self._unwanted: list[tuple[Recording, Sequence[Launch]]] = []
+        super().__init__(adapter, features, limits)
+
+    def seal(self, encoded: Any, undo: Sequence[Launch]) -> None:
+        try:
+            self._finish(encoded)
+        except DeviceError:
+            self.library.wgpuCommandBufferRelease(encoded.finished.pop())
+            raise
+        encoded.if_dropped = lambda dropped: self._unwanted.append((dropped, undo))
+
+    def sweep(self) -> None:
+        while self._unwanted:
+            recording, undo = self._unwanted.pop()
+            for buffer in _mapped(recording):
+                # Submitting a mapped buffer aborts the process. Unmapping one twice only fails.
+                with contextlib.suppress(DeviceError):
+                    self.unmap(buffer)
+            self.submit([recording, self.encode(Commands(launches=undo))])
+
+    def _module(self, descriptor: Any, trusted: bool) -> int:
+        if not trusted:
+            return super()._module(descriptor, trusted)
+        return int(
+            self.library.wgpuDeviceCreateShaderModuleTrusted(self.device, descriptor, _NO_RUNTIME_CHECKS)
+        )
+
+    def _queue_submit(self, count: int, buffers: Any) -> None:
+        call_into(self._submissions, self.library.wgpuQueueSubmitForIndex, self.queue, count, buffers)
+
+    def _poll(self) -> None:
+        self.library.wgpuDevicePoll(self.device, 0, None)
+
+    def _sleep(self, submission: int) -> None:
+        self.library.wgpuDevicePoll(self.device, 1, pointer(c_uint64(submission)) if submission else None)
+
+    def _tick(self) -> float:
+        return float(self.library.wgpuQueueGetTimestampPeriod(self.queue))
+
+
+def _mapped(recording: Recording) -> set[GPUBuffer]:
+    copies = [*recording.commands.before, *recording.commands.after]
+    buffers = {buffer for source, _, target, _, _ in copies for buffer in (source, target)}
+    return {buffer for buffer in buffers if buffer.mapping and buffer.mapping.active}
