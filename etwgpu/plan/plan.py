@@ -64,6 +64,8 @@ class Shader:
     trusted: bool = False
     # The WebGPU features that a device needs to compile it, such as "shader-f16".
     features: tuple[str, ...] = ()
+    # The extensions of the WGSL language that it uses, such as "packed_4x8_integer_dot_product".
+    extensions: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

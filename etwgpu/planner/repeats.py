@@ -6,7 +6,9 @@ from typing import Any
 
 from etwgpu.ir import expr
 from etwgpu.ir.tensor import Input, Map, Tensor
-from etwgpu.shaders.job import GENERATORS, Job, Kernel
+from etwgpu.shaders.job import Job
+from etwgpu.shaders.kernel import Kernel
+from etwgpu.shaders.kernels import generate
 from etwgpu.shaders.wgsl.storage import Storage
 
 
@@ -16,10 +18,14 @@ class KernelMemo:
         self._stand_ins: dict[Hashable, Tensor] = {}
 
     def kernels(self, job: Job) -> list[Kernel]:
+        """The job's kernels, whose guards and problems its context then has."""
         key, storages = self._form(job)
         if key not in self._made:
-            self._made[key] = storages, GENERATORS[type(job.roots[0])](job.roots[0], job)
-            return self._made[key][1]
+            kernels = generate(job)
+            for kernel in kernels:
+                job.context.record(kernel)
+            self._made[key] = storages, kernels
+            return kernels
         theirs, kernels = self._made[key]
         moved = {job.context.status: job.context.status, **dict(zip(theirs, storages, strict=True))}
         # What the kernels made for themselves, such as partial sums, is made anew.
@@ -65,12 +71,9 @@ class KernelMemo:
         def plain(value: Any) -> Hashable:
             if isinstance(value, tuple | list):
                 return tuple(map(plain, value))
-            return (
-                ("tensor", number(value))
-                if isinstance(value, Tensor)
-                else repr(value)
-                if isinstance(value, float)
-                else value
-            )
+            if isinstance(value, Tensor):
+                return "tensor", number(value)
+            # NaN equals nothing, and the two zeros equal each other.
+            return repr(value) if isinstance(value, float) else value
 
         return (job.space, job.columns, plain(job.roots), plain(job.stored), tuple(forms)), list(storages)

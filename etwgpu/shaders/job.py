@@ -1,63 +1,30 @@
 """What the planner asks of a kernel generator, and what it gets back."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+import zlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TypeVar
 
+from etwgpu.errors import InputError
 from etwgpu.ir import sym
 from etwgpu.ir.expr import Expr, Index
+from etwgpu.ir.primitives import Attention, Matmul, Reduce, Scan
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Map, Tensor, bind
-from etwgpu.plan.plan import Shader
 from etwgpu.plan.target import Target
+from etwgpu.shaders.kernel import Choice, Family, Kernel
+from etwgpu.shaders.wgsl.module import Module
+from etwgpu.shaders.wgsl.printer import print_shader
 from etwgpu.shaders.wgsl.storage import Storage
 
-if TYPE_CHECKING:
-    from etwgpu.shaders.wgsl.module import Module
+__all__ = ["WITH_EPILOGUE", "Job", "Kernel", "PlanContext"]
 
 T = TypeVar("T")
-G = TypeVar("G", bound=Callable[..., "list[Kernel]"])
 
-# A generator takes the root tensor and its `Job`.
-GENERATORS: dict[type[Tensor], Callable[[Any, Job], list[Kernel]]] = {}
 # The roots whose kernels finish each element through `Job.results`, and so can take on later Maps.
-WITH_EPILOGUE: set[type[Tensor]] = set()
+WITH_EPILOGUE: frozenset[type[Tensor]] = frozenset({Map, Reduce, Scan, Matmul, Attention})
 # Debian 12's software driver ends a thread's loops after 65,535 iterations in all.
 MAX_ITERATIONS = 60_000
-
-
-def generates(root: type[Tensor], *, epilogue: bool = False) -> Callable[[G], G]:
-    def register(generator: G) -> G:
-        GENERATORS[root] = generator
-        WITH_EPILOGUE.update([root] * epilogue)
-        return generator
-
-    return register
-
-
-@dataclass(frozen=True, eq=False)
-class Kernel:
-    """One dispatch. Its bindings are the segments of `storages` in order, then the parameters."""
-
-    source: str
-    storages: tuple[Storage, ...]
-    writes: tuple[bool, ...]
-    params: tuple[Size, ...]
-    groups: Size
-    label: str
-    flops: Size
-    trusted: bool
-    problem: str
-    # The WebGPU features that it needs.
-    features: tuple[str, ...]
-    module: Module
-
-    @property
-    def shader(self) -> Shader:
-        writes = tuple(w for s, w in zip(self.storages, self.writes) for _ in range(s.segments))
-        return Shader(self.source, writes, self.trusted, self.features)
 
 
 @dataclass
@@ -74,11 +41,17 @@ class PlanContext:
     # Typical distances in memory along each dimension, of the tensor or of what it is made from.
     strides: Mapping[Tensor, Sequence[float]]
     status: Storage
-    # The candidate to take for each problem that `Job.choose` may meet, and the problems it met.
+    # The candidate to take for each problem that `Job.choose` may meet.
     choices: Mapping[str, int] = field(default_factory=dict)
-    problems: dict[str, int] = field(default_factory=dict)
+    # The number of each fault of the kernels so far, by its message and size.
     faults: dict[tuple[str, Size], int] = field(default_factory=dict)
+    # Of the kernels that were recorded: how many candidates each problem has, and the guards.
+    problems: dict[str, int] = field(default_factory=dict)
     guards: dict[Size, None] = field(default_factory=dict)
+
+    def record(self, kernel: Kernel) -> None:
+        self.problems.update((choice.problem, len(choice.candidates)) for choice in kernel.choices)
+        self.guards.update(dict.fromkeys(kernel.guards))
 
 
 @dataclass
@@ -97,8 +70,6 @@ class Job:
     stored: list[Tensor]
     # For a product: the columns of all those with its left operand, which may share its dispatch.
     columns: int = 0
-    # The problem that the kernels being made solve, if there was a choice.
-    problem: str = ""
     earlier: Sequence[Tensor] = ()
     _reads: dict[tuple[Tensor, Index], Expr] = field(default_factory=dict)
 
@@ -155,16 +126,42 @@ class Job:
             for t in (self.stored if only is None else only)
         }
 
-    def guard(self, condition: Size) -> None:
-        """Plans again, with the live sizes as the typical ones, before a call that breaks `condition`."""
-        if condition != 1:
-            self.context.guards[condition] = None
-
-    def limit_loops(self, iterations: Size) -> None:
-        if self.target.software:
-            self.guard(iterations <= MAX_ITERATIONS)
-
-    def choose(self, problem: str, candidates: Sequence[T]) -> T:
+    def choose(self, problem: str, candidates: Sequence[T]) -> Choice[T]:
         """The first of some equivalent ways to do `problem`, unless tuning found a faster one."""
-        self.problem, self.context.problems[problem] = problem, len(candidates)
-        return candidates[self.context.choices.get(problem, 0) % len(candidates)]
+        # Tuning remembers a position, which means nothing among other candidates.
+        problem = f"{problem} #{zlib.crc32(' '.join(map(str, candidates)).encode()):08x}"
+        position = self.context.choices.get(problem, 0)
+        if position not in range(len(candidates)):
+            raise InputError(
+                f"choices: {problem!r} has candidates 0 to {len(candidates) - 1}, but got {position}."
+            )
+        return Choice(problem, candidates, candidates[position])
+
+    def kernel(
+        self,
+        module: Module,
+        body: str,
+        label: str,
+        *,
+        family: Family | None = None,
+        flops: Size = 0,
+        choice: Choice[object] | None = None,
+        iterations: Size = 0,
+    ) -> Kernel:
+        """The kernel that runs `body`, in which a thread's loops go round `iterations` times at most."""
+        routine = module.finish(body)
+        known = self.context.faults
+        fault_numbers = {f: known.setdefault((f.message, f.size), len(known) + 1) for f in routine.faults}
+        within_limit = sym.where(routine.when, iterations, 0) <= MAX_ITERATIONS if self.target.software else 1
+        return Kernel(
+            routine=routine,
+            source=print_shader(routine, module.storages, fault_numbers),
+            storages=(*module.storages, self.context.status) if routine.faults else module.storages,
+            fault_numbers=fault_numbers,
+            label=label,
+            flops=flops,
+            family=family,
+            has_partners=self.columns > sym.typical(self.space[-1]) if self.space else False,
+            choices=() if choice is None else (choice,),
+            guards=() if within_limit == 1 else (within_limit,),
+        )

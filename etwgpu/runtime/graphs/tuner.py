@@ -40,8 +40,8 @@ def tuned(graph: Graph, store: WeightStore, options: Options, target: Target) ->
         )
         return options
     path = _path(store, target, options)
-    known = _load(path)
     problems = plan_cache.cached_plan(graph, store.data, target, options).problems
+    known = {problem: n for problem, n in _load(path).items() if n in range(problems.get(problem, 0))}
     if new := {problem: count for problem, count in problems.items() if count > 1 and problem not in known}:
         # With a store of its own, the trials leave the program's state alone.
         with contextlib.closing(store.twin()) as own:

@@ -8,10 +8,12 @@ from etwgpu.ir.primitives import Reduce, identity
 from etwgpu.ir.promotion import BOOL
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Tensor, variables
-from etwgpu.shaders.job import Job, Kernel, generates
+from etwgpu.shaders.job import Job
+from etwgpu.shaders.kernel import LIGHT, Kernel
 from etwgpu.shaders.kernels.map import lanes_of, spread
-from etwgpu.shaders.wgsl.function import Code, register, variable
+from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.module import Module
+from etwgpu.shaders.wgsl.scalars import register, variable
 from etwgpu.shaders.wgsl.teams import Teams, power_of_two
 
 # A short fixed row is unrolled, so that later passes find its elements in registers.
@@ -29,19 +31,19 @@ def _teams(rows: int, chunks: int, across: bool) -> Teams:
     return Teams(256, size, 256 // size)
 
 
-@generates(Reduce, epilogue=True)
-def reduce_kernel(root: Reduce, job: Job) -> list[Kernel]:
+def reduce_kernels(root: Reduce, job: Job) -> list[Kernel]:
     order = job.order(root.source)
-    kept, reduced = [d for d in order if d not in root.dims], [d for d in order if d in root.dims]
-    rows, length = (sym.product(job.space[dim] for dim in dims) for dims in (kept, reduced))
+    kept = [dim for dim in order if dim not in root.dims]
+    reduced = [dim for dim in order if dim in root.dims]
+    rows = sym.product(job.space[dim] for dim in kept)
+    length = sym.product(job.space[dim] for dim in reduced)
     # Neighbouring threads read neighbouring elements, be those of one row or of several.
     across = order[-1] in kept
     lanes = 1 if across else lanes_of(length)
     chunks = length // lanes
     teams = _teams(sym.typical(rows), max(sym.typical(chunks), 1), across)
     steps = sym.ceil_div(chunks, teams.size)
-    job.limit_loops(steps * (len(job.roots) + 1))
-    module = Module(job, teams.threads, teams.groups(rows))
+    module = Module(job.target, teams.threads, teams.groups(rows))
     code = Code(module)
     row = spread(teams.enter(code, rows), job.space, kept)
 
@@ -61,21 +63,21 @@ def reduce_kernel(root: Reduce, job: Job) -> list[Kernel]:
         if unrolled:
             yield from unrolled
             return
-        with code.block(f"for (var step = member; step < {code.index(chunks)}; step += {teams.size})"):
-            yield elements(sym.index("step", chunks)), expr.const(True, BOOL)
+        with code.loop("step", "member", code.index(chunks), teams.size):
+            yield elements(code.loop_index("step", chunks)), expr.const(True, BOOL)
 
     known: dict[Tensor, Expr] = {}
     for n, stage in enumerate(job.roots):
         assert isinstance(stage, Reduce)
-        source, nothing = stage.source, identity(stage.op, stage.dtype)
+        source = stage.source
+        nothing = identity(stage.op, stage.dtype)
         code.line(f"var total{n}: {register(stage.dtype)} = {code.value(nothing)};")
         for indices, inside in each_chunk():
             inner = source in job.members
             terms = [job.value(source, i, dict(known)) if inner else job.read(source, i) for i in indices]
             while len(terms) > 1:
                 terms = [expr.apply(stage.op, a, b) for a, b in zip(terms[::2], terms[1::2])]
-            so_far = variable(next(module.names), stage.dtype)
-            code.line(f"let {so_far.detail} = total{n};")
+            so_far = variable(code.snapshot(f"total{n}"), stage.dtype)
             (total,) = code.values([expr.select(inside, expr.apply(stage.op, so_far, terms[0]), so_far)])
             code.line(f"total{n} = {total};")
         (known[stage],) = teams.combine(code, stage.op, [variable(f"total{n}", stage.dtype)])
@@ -85,7 +87,9 @@ def reduce_kernel(root: Reduce, job: Job) -> list[Kernel]:
     if per_row := [t for t in job.stored if t not in full]:
         with code.block("if (live && member == 0)"):
             code.store(job.results([(elements(0)[0], dict(known))], per_row))
-    for indices, inside in each_chunk() if full else ():
-        with code.block(f"if (live && {code.value(inside)})"):
-            code.store(job.results([(index, dict(known)) for index in indices], full))
-    return [module.finish("reduce", code.text())]
+    if full:
+        for indices, inside in each_chunk():
+            with code.block(f"if (live && {code.value(inside)})"):
+                code.store(job.results([(index, dict(known)) for index in indices], full))
+    passes = len(job.roots) + 1
+    return [job.kernel(module, code.text(), "reduce", family=LIGHT, iterations=steps * passes)]

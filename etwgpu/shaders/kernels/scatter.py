@@ -5,19 +5,21 @@ from etwgpu.ir.expr import Expr
 from etwgpu.ir.primitives import Scatter
 from etwgpu.ir.promotion import I64, U32
 from etwgpu.ir.sym import Size
-from etwgpu.shaders.job import Job, Kernel, generates
-from etwgpu.shaders.wgsl.function import Code, variable
+from etwgpu.shaders.job import Job
+from etwgpu.shaders.kernel import LIGHT, Kernel
+from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.module import Module
+from etwgpu.shaders.wgsl.scalars import variable
 from etwgpu.shaders.wgsl.storage import Storage
 
 THREADS = 64
 
 
-@generates(Scatter)
-def scatter_kernel(root: Scatter, job: Job) -> list[Kernel]:
-    count, place = root.offsets.numel, job.storage(root)
-    module = Module(job, THREADS, sym.ceil_div(count, THREADS))
-    module.gathers = True
+def scatter_kernels(root: Scatter, job: Job) -> list[Kernel]:
+    count = root.offsets.numel
+    place = job.storage(root)
+    module = Module(job.target, THREADS, sym.ceil_div(count, THREADS))
+    module.has_unchecked_addresses = True
     code = Code(module)
     item = code.define("item", count, f"group * {THREADS} + thread")
     code.line(f"if (item >= {module.size(count)}) {{ return; }}")
@@ -34,12 +36,13 @@ def scatter_kernel(root: Scatter, job: Job) -> list[Kernel]:
         _combine(code, place, flat * 2 + 1, "add", (value >> 32).to(U32) + (before + low < low))
     else:
         _combine(code, place, flat, root.op, value)
-    return [module.finish(f"scatter {root.op}", code.text())]
+    return [job.kernel(module, code.text(), f"scatter {root.op}", family=LIGHT)]
 
 
 def _combine(code: Code, place: Storage, word: Size, op: str, value: Expr) -> Expr:
     """Applies `op` with `value` to one word, again if another thread came between. Gives its old value."""
-    module, at = code.module, code.index(word)
+    module = code.module
+    at = code.index(word)
     before = next(module.names)
     code.values([value])
     code.line(f"var {before}: u32;")

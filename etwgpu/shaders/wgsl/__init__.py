@@ -1,1 +1,5 @@
-"""The language: functions, modules, and tensors in memory. It knows no primitive."""
+"""The language. It knows no primitive.
+
+A generator writes functions (`function`) into a `module`. That gives a `routine`, which is data, and
+`printer` makes a shader of it.
+"""

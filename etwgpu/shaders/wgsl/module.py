@@ -1,99 +1,138 @@
-"""One shader in the making: its bindings, parameters and functions."""
+"""One routine in the making."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Sequence
 
-from etwgpu.ir import sym
-from etwgpu.ir.expr import Index
+from etwgpu.errors import Unsupported
 from etwgpu.ir.sym import Size
-from etwgpu.shaders.job import Job, Kernel
-from etwgpu.shaders.wgsl import library, storage
-from etwgpu.shaders.wgsl.function import Code
-from etwgpu.shaders.wgsl.storage import Storage
+from etwgpu.plan.target import Target
+from etwgpu.shaders.wgsl import library
+from etwgpu.shaders.wgsl.routine import (
+    Accessor,
+    Fault,
+    LibraryFunction,
+    OwnFunction,
+    Parameter,
+    Routine,
+    Symbol,
+    Text,
+    WorkgroupArray,
+)
+from etwgpu.shaders.wgsl.storage import AccessKind, Storage
+
+# Statements are put together as strings, in which a symbol is its number between two of these. WGSL
+# has no such character.
+_MARK = "`"
 
 
 class Module:
-    """Runs as `groups` workgroups of `threads`, and only where the condition `when` holds."""
+    """Collects the fields of a `Routine`. A method that gives a string gives what to write in a statement."""
 
-    def __init__(self, job: Job, threads: int, groups: Size, when: Size = 1) -> None:
-        self.job, self.threads, self.groups, self.when = job, threads, groups, when
+    def __init__(self, target: Target, threads: int, groups: Size, when: Size = 1) -> None:
+        self.target = target
+        self.threads = threads
+        self.groups = groups
+        self.when = when
         self.names = (f"v{n}" for n in itertools.count())
-        self.gathers = False
-        self.body = ""
-        self.declarations: dict[str, None] = {}
-        self._accesses: dict[Storage, set[tuple[str, int]]] = {}
-        self._params: dict[Size, int] = {}
+        self.features: set[str] = set()
+        self.extensions: set[str] = set()
+        self.has_unchecked_addresses = False
+        self._has_barriers = False
+        self._slots: dict[Storage, int] = {}
+        self._numbers: dict[Symbol, int] = {}
+        self._functions: list[Text] = []
+
+    @property
+    def storages(self) -> tuple[Storage, ...]:
+        """The one in each slot."""
+        return tuple(self._slots)
 
     def size(self, size: Size) -> str:
-        """A size without indices: a literal, or a parameter that the player keeps current."""
-        if isinstance(size, int):
-            return f"{size:d}i" if 0 <= size < 2**31 else f"i32({(size + 2**31) % 2**32 - 2**31})"
-        slot = self._params.setdefault(size, len(self._params))
-        return f"sizes[{slot // 4}].{'xyzw'[slot % 4]}"
+        """A size without indices: a literal, or a parameter. No size enters WGSL in another way."""
+        if not isinstance(size, int):
+            return self._refer(Parameter(size))
+        return f"{size:d}i" if 0 <= size < 2**31 else f"i32({(size + 2**31) % 2**32 - 2**31})"
 
-    def accessor(self, place: Storage, kind: str, width: int = 1) -> str:
-        """The name of a function that `storage.declare` describes."""
-        self._accesses.setdefault(place, set()).add((kind, width))
-        return f"t{list(self._accesses).index(place)}_{kind}{width}"
+    def accessor(self, place: Storage, kind: AccessKind, width: int = 1) -> str:
+        """A function that `storage.declare` describes."""
+        return self._refer(Accessor(self._slot(place), kind, width))
 
-    def fault(self, message: str, size: Size) -> int:
-        faults = self.job.context.faults
-        return faults.setdefault((message, size), len(faults) + 1)
+    def fault(self, message: str, size: Size) -> str:
+        return self._refer(Fault(message, size))
 
-    def declare(self, text: str) -> None:
-        self.declarations[text] = None
+    def workgroup_array(self, name: str, element: str, itemsize: int, count: int) -> str:
+        return self._refer(WorkgroupArray(name, element, itemsize, count))
 
-    @contextmanager
-    def function(
-        self, name: str, values: str = "", returns: str = "", **extents: Size
-    ) -> Iterator[tuple[Code, Index]]:
-        """Declares a function of an index for each of `extents`, and of the WGSL parameters `values`."""
-        code = Code(self)
-        yield code, tuple(sym.index(*entry) for entry in extents.items())
-        parameters = ", ".join([f"{index}: i32" for index in extents] + [values] * bool(values))
-        self.declare(f"fn {name}({parameters}){returns and ' -> ' + returns} {{\n{code.text()}\n}}")
+    def library_function(self, name: str) -> str:
+        if name not in library.library():
+            raise Unsupported(f"the shader library has no function {name}")
+        return self._refer(LibraryFunction(name))
 
-    def finish(self, label: str, body: str, flops: Size = 0) -> Kernel:
-        """The kernel whose entry point runs `body`, with `group` and `thread` numbered from zero."""
-        self.body = body
-        main = library.render("main.wgsl", threads=self.threads, groups=self.size(self.groups), body=body)
-        text = "\n".join([*self.declarations, main])
-        text = "\n".join([*library.called_by(text), text])
-        head, writes, binding = [], [], 0
-        target = self.job.target
-        for number, (place, accesses) in enumerate(self._accesses.items()):
-            head.append(
-                storage.declare(f"t{number}", binding, place.segments, target.segment_bytes, accesses)
-            )
-            writes.append(storage.writes(accesses))
-            binding += place.segments
-        places = list(self._accesses)
-        if "&status[" in text:
-            head.append(f"@group(0) @binding({binding}) var<storage, read_write> status: array<atomic<u32>>;")
-            places, writes, binding = [*places, self.job.context.status], [*writes, True], binding + 1
-        if self._params:
-            vectors = -(-len(self._params) // 4)
-            head.append(f"@group(0) @binding({binding}) var<uniform> sizes: array<vec4i, {vectors}>;")
-        features = ["f16"] * ("<f16>" in text) + ["subgroups"] * (target.browser and "subgroup" in text)
-        return Kernel(
-            "\n".join([*(f"enable {feature};" for feature in features), *head, text]),
-            tuple(places),
-            tuple(writes),
-            tuple(self._params),
-            sym.where(self.when, self.groups, 0),
-            label,
-            flops,
-            # On a CPU driver a stray access would end the process.
-            trusted=not (self.gathers or target.software),
-            problem=self.job.problem,
-            features=tuple(
-                name for name, sign in (("shader-f16", "<f16>"), ("subgroups", "subgroup")) if sign in text
-            ),
-            module=self,
+    def barrier(self) -> str:
+        self._has_barriers = True
+        return "workgroupBarrier();"
+
+    def function(self, name: str, parameters: Sequence[str], body: str, returns: str = "") -> str:
+        """Declares a function."""
+        function = self._refer(OwnFunction(name))
+        result = f" -> {returns}" if returns else ""
+        self._functions.append(self._text(f"fn {function}({', '.join(parameters)}){result} {{\n{body}\n}}"))
+        return function
+
+    def include(self, routine: Routine, storages: Sequence[Storage], name: str) -> str:
+        """Declares another routine, with these storages in its slots, as a function of `group` and `thread`.
+
+        Equal workgroup arrays become one, so a workgroup may run only one of the routines included.
+        """
+        moved: dict[str | Symbol, Symbol] = {}
+        for symbol in routine.symbols:
+            own = symbol
+            if isinstance(symbol, Accessor):
+                own = Accessor(self._slot(storages[symbol.slot]), symbol.kind, symbol.width)
+            elif isinstance(symbol, OwnFunction):
+                own = OwnFunction(f"{name}_{symbol.name}")
+            moved[symbol] = own
+            self._refer(own)
+        self.features |= routine.features
+        self.extensions |= routine.extensions
+        self._has_barriers |= routine.has_barriers
+        self.has_unchecked_addresses |= routine.has_unchecked_addresses
+
+        def relocated(text: Text) -> Text:
+            return tuple(piece if isinstance(piece, str) else moved[piece] for piece in text)
+
+        function = self._refer(OwnFunction(name))
+        head = self._text(
+            f"fn {function}(group: i32, thread: i32) {{\n    let thread_number = u32(thread);\n"
+        )
+        self._functions += map(relocated, routine.functions)
+        self._functions.append((*head, *relocated(routine.body), "\n}"))
+        return function
+
+    def finish(self, body: str) -> Routine:
+        # A player may launch more workgroups than were asked for.
+        text = self._text(f"    if (group >= {self.size(self.groups)}) {{ return; }}\n{body}")
+        return Routine(
+            target=self.target,
+            threads=self.threads,
+            groups=self.groups,
+            when=self.when,
+            functions=tuple(self._functions),
+            body=text,
+            symbols=tuple(self._numbers),
+            features=frozenset(self.features),
+            extensions=frozenset(self.extensions),
+            has_barriers=self._has_barriers,
+            has_unchecked_addresses=self.has_unchecked_addresses,
         )
 
-    def fill(self, label: str, template: str, flops: Size = 0, **values: Any) -> Kernel:
-        """`finish` with a template as the body, in which `size(...)` writes a size."""
-        return self.finish(label, library.render(template, size=self.size, **values), flops)
+    def _slot(self, place: Storage) -> int:
+        return self._slots.setdefault(place, len(self._slots))
+
+    def _refer(self, symbol: Symbol) -> str:
+        return f"{_MARK}{self._numbers.setdefault(symbol, len(self._numbers))}{_MARK}"
+
+    def _text(self, statements: str) -> Text:
+        symbols = list(self._numbers)
+        pieces = statements.split(_MARK)
+        return tuple(symbols[int(piece)] if n % 2 else piece for n, piece in enumerate(pieces))

@@ -2,6 +2,7 @@
 
 from collections.abc import Set
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from etwgpu.errors import Unsupported
 from etwgpu.ir import expr, shapes, sym
@@ -12,6 +13,8 @@ from etwgpu.plan.target import Target
 
 MAX_INDEX = 2**31 - 1
 WORDS = {1: "u32", 2: "vec2u", 4: "vec4u"}
+# `blend` replaces the bits of a mask. `swap` compares and exchanges, and says whether it succeeded.
+AccessKind: TypeAlias = Literal["load", "store", "blend", "swap"]
 
 
 @dataclass(eq=False)
@@ -42,23 +45,20 @@ class Storage:
         return expr.make("load", self.dtype, sizes=(self.offset(index),), detail=self)
 
 
-def writes(accesses: Set[tuple[str, int]]) -> bool:
-    return any(kind != "load" for kind, _ in accesses)
+def accessor_name(name: str, kind: AccessKind, width: int) -> str:
+    return f"{name}_{kind}{width}"
 
 
 def declare(
-    name: str, binding: int, segments: int, segment_bytes: int, accesses: Set[tuple[str, int]]
+    name: str, binding: int, segments: int, segment_bytes: int, accesses: Set[tuple[AccessKind, int]]
 ) -> str:
-    """The bindings of one storage, and a function `{name}_{kind}{width}` for each access.
-
-    Each takes a position in units of `width` words. The kinds are `load`, `store`, `blend`
-    (replaces the bits of a mask) and `swap` (compare and exchange; says whether it succeeded).
-    """
+    """The bindings of one storage, and a function for each access, whose position counts `width` words."""
     atomic = any(kind in ("blend", "swap") for kind, _ in accesses)
     # Writing one component of a vector may touch the others, so the narrowest store sets the type.
     stores = [width for kind, width in accesses if kind != "load"]
     unit = min(stores) if stores else max(width for _, width in accesses)
-    element, mode = "atomic<u32>" if atomic else WORDS[unit], "read_write" if stores else "read"
+    element = "atomic<u32>" if atomic else WORDS[unit]
+    mode = "read_write" if stores else "read"
     lines = [
         f"@group(0) @binding({binding + segment}) var<storage, {mode}> {name}_{segment}: array<{element}>;"
         for segment in range(segments)
@@ -71,18 +71,17 @@ def declare(
             "swap": "(i: i32, old: u32, v: u32) -> bool",
         }[kind]
         span = segment_bytes // (4 * width)
-        lines.append(f"fn {name}_{kind}{width}{signature} {{")
+        lines.append(f"fn {accessor_name(name, kind, width)}{signature} {{")
         for segment in reversed(range(segments)):
-            body = _access(
-                kind, width, f"{name}_{segment}", f"(i - {segment * span})" if segment else "i", unit, atomic
-            )
-            leave = " return;" * (kind in ("store", "blend"))
+            at = f"(i - {segment * span})" if segment else "i"
+            body = _access(kind, width, f"{name}_{segment}", at, unit, atomic)
+            leave = " return;" if kind in ("store", "blend") else ""
             lines.append(f"    if (i >= {segment * span}) {{ {body}{leave} }}" if segment else f"    {body}")
         lines.append("}")
     return "\n".join(lines)
 
 
-def _access(kind: str, width: int, array: str, at: str, unit: int, atomic: bool) -> str:
+def _access(kind: AccessKind, width: int, array: str, at: str, unit: int, atomic: bool) -> str:
     if kind == "blend":
         return f"atomicAnd(&{array}[{at}], ~mask); atomicOr(&{array}[{at}], v);"
     if kind == "swap":

@@ -8,7 +8,9 @@ from etwgpu.ir import expr, sym
 from etwgpu.ir.expr import Expr
 from etwgpu.ir.promotion import BOOL, I32
 from etwgpu.ir.sym import Size
-from etwgpu.shaders.wgsl.function import Code, register, suffix, variable
+from etwgpu.shaders.wgsl.function import Code
+from etwgpu.shaders.wgsl.routine import SUBGROUPS
+from etwgpu.shaders.wgsl.scalars import register, register_bytes, suffix, variable
 
 
 def power_of_two(least: float, most: int) -> int:
@@ -44,33 +46,46 @@ class Teams:
 
     def combine(self, code: Code, op: str, values: Sequence[Expr]) -> list[Expr]:
         """Each value under `op` over the team, for all its members. Control flow must be uniform."""
-        dtype, done = values[0].dtype, 1
-        if dtype is BOOL:
+        if values[0].dtype is BOOL:
             # A shuffle takes no bool, and NVIDIA's driver loses those in workgroup memory.
             return [total.to(BOOL) for total in self.combine(code, op, [value.to(I32) for value in values])]
-        subgroup = code.module.job.target.subgroup
-        while done < self.size and 2 * done * self.stride <= subgroup:
-            others = (f"subgroupShuffleXor({code.value(v)}, {done * self.stride}u)" for v in values)
-            values = [expr.apply(op, v, variable(code.let(o), dtype)) for v, o in zip(values, others)]
+        # How many members each value stands for so far.
+        done = 1
+        while done < self.size and 2 * done * self.stride <= code.module.target.subgroup:
+            values = _shuffled(code, op, values, done * self.stride)
             done *= 2
-        room = f"partial_{suffix(dtype)}_{len(values)}"
         while done < self.size:
-            fan, gap = min(8, self.size // done), done * self.stride
-            code.module.declare(
-                f"var<workgroup> {room}: array<{register(dtype)}, {self.threads * len(values)}>;"
-            )
-            names = code.values(values)
-            code.line("workgroupBarrier();")
-            for n, name in enumerate(names):
-                code.line(f"{room}[thread + {n * self.threads}] = {name};")
-            code.line("workgroupBarrier();")
-            first, merged = code.let(f"thread & ~{(fan - 1) * gap}"), []
-            for n in range(len(values)):
-                parts = [next(code.module.names) for _ in range(fan)]
-                for j, part in enumerate(parts):
-                    code.line(f"let {part} = {room}[{first} + {n * self.threads + j * gap}];")
-                terms = (variable(part, dtype) for part in parts)
-                merged.append(functools.reduce(lambda a, b: expr.apply(op, a, b), terms))
-            values, done = merged, done * fan
+            fan = min(8, self.size // done)
+            values = self._exchanged(code, op, values, fan, done * self.stride)
+            done *= fan
         code.values(values)
         return list(values)
+
+    def _exchanged(self, code: Code, op: str, values: Sequence[Expr], fan: int, gap: int) -> list[Expr]:
+        """Combines each value with those of `fan` threads, `gap` apart, through workgroup memory."""
+        dtype = values[0].dtype
+        room = code.module.workgroup_array(
+            f"partial_{suffix(dtype)}_{len(values)}",
+            register(dtype),
+            register_bytes(dtype),
+            self.threads * len(values),
+        )
+        names = code.values(values)
+        code.barrier()
+        for n, name in enumerate(names):
+            code.line(f"{room}[thread + {n * self.threads}] = {name};")
+        code.barrier()
+        first = code.let(f"thread & ~{(fan - 1) * gap}")
+        merged = []
+        for n in range(len(values)):
+            parts = [code.snapshot(f"{room}[{first} + {n * self.threads + j * gap}]") for j in range(fan)]
+            terms = (variable(part, dtype) for part in parts)
+            merged.append(functools.reduce(lambda a, b: expr.apply(op, a, b), terms))
+        return merged
+
+
+def _shuffled(code: Code, op: str, values: Sequence[Expr], gap: int) -> list[Expr]:
+    """Combines each value with that of the thread `gap` away in the subgroup."""
+    code.module.features.add(SUBGROUPS)
+    others = [code.let(f"subgroupShuffleXor({code.value(value)}, {gap}u)") for value in values]
+    return [expr.apply(op, value, variable(other, value.dtype)) for value, other in zip(values, others)]

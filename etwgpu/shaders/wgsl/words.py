@@ -15,6 +15,10 @@ def word(values: Sequence[Expr], dtype: DType) -> Expr:
         return first.bitcast(U32)
     if all(value.op == "branch" and value.args[0] is first.args[0] for value in values):
         return expr.branch(first.args[0], *(word([v.args[side] for v in values], dtype) for side in (1, 2)))
+    if checks := [value.args[0] for value in values if value.op == "after"]:
+        check = checks[0]
+        rest = [v.args[1] if v.op == "after" and v.args[0] is check else v for v in values]
+        return expr.after(check, word(rest, dtype))
     if all(value.op == "cast" and value.args[0].dtype is dtype for value in values):
         return word([value.args[0] for value in values], dtype)
     if first.op == "load" and first.dtype is dtype and sym.divides(len(values), first.sizes[0]):

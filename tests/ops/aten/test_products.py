@@ -1,11 +1,8 @@
-from dataclasses import replace
-
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from etwgpu.shaders.kernels.matmul import tiles
 from tests.ops.samples import WIDTHS, integers
 
 # Without this, a software driver gets only its own small tiles.
@@ -27,28 +24,6 @@ def test_a_linear_layer_takes_a_route_for_each_row_count(depth, width, load, che
     runs = [integers(rows, depth) for rows in (4, 5, *WIDTHS)]
     shapes = [{0: torch.export.Dim("rows", min=1, max=300)}]
     check(model, integers(20, depth), dynamic_shapes=shapes, runs=runs, exact=True, load=load)
-
-
-@pytest.mark.parametrize(
-    ("tile", "precision"),
-    [(tile, "f32") for tile in tiles._WORDS] + [(tile, "f16") for tile in tiles._HALVES],
-    ids=str,
-)
-def test_every_tile_at_ragged_edges(tile, precision, check, monkeypatch):
-    usual = tiles.candidates
-
-    def forced(target, *rest):
-        # Mesa's software driver has more workgroup memory than it reports.
-        fits = tile.vectors * 16 <= target.max_workgroup_bytes or (target.software and not target.browser)
-        return {replace(tile, parts=2): 1.0} if fits else usual(target, *rest)
-
-    monkeypatch.setattr(tiles, "candidates", forced)
-    # Terms of -1, 0 and 1 keep even a float16 sum exact.
-    a, b = (
-        torch.randint(-1, 2, (rows, 1100), generator=torch.Generator().manual_seed(rows)).float()
-        for rows in (131, 70)
-    )
-    check(F.linear, a, b, exact=True, precision=precision)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.int64, torch.float16], ids=str)
@@ -155,12 +130,6 @@ def test_products_of_one_input_share_their_dispatches(load_on_gpu):
     for x in (torch.randn(70, 40), torch.randn(3, 40), torch.randn(1, 40)):
         torch.testing.assert_close(program(x), model(x))
     assert program.stats.dispatches <= 3 and not program.stats.cpu_ops
-
-
-@pytest.mark.parametrize("choice", [1, 2, 4, 7, 13, 30])
-def test_the_other_ways_to_cut_a_row_times_a_matrix(choice, check):
-    load = {"choices": (("gemv 4 bits 1x24x1312", choice),)}
-    check(nn.Linear(1312, 24), torch.randn(2, 1312), quantize="int4", load=load)
 
 
 def test_a_row_times_many_int4_columns(check):

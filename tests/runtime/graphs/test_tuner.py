@@ -1,10 +1,12 @@
-from dataclasses import replace
+import json
 
 import pytest
 import torch
 
+from etwgpu.ir.dtype import DType
 from etwgpu.runtime.graphs import tuner
-from etwgpu.shaders.kernels.matmul import tiles
+from etwgpu.shaders.job import Job
+from etwgpu.shaders.kernels.matmul import accumulators, tiles
 
 GOOD, OTHER = tiles.Tile(32, 32, 16, unroll=False), tiles.Tile(16, 32, 16, unroll=False)
 
@@ -20,35 +22,52 @@ class Summing(torch.nn.Linear):
 
 @pytest.fixture
 def race(export, etwgpu_load, monkeypatch, tmp_path):
-    """Loads with these candidates, of which each later one seems faster. Gives the kernels of the result."""
+    """Loads with these tiles, each seeming faster than the last. Gives those taken, and the trials so far."""
     monkeypatch.setenv("ETWGPU_CACHE", str(tmp_path))
     monkeypatch.setattr("etwgpu.runtime.plan_cache.WORTH_SECONDS", 1e9)
     model, x, timed, times = Summing().requires_grad_(False), torch.randn(40, 64), [], tuner._times
     file, expected = export(model, x).buffer, model(x)
 
+    taken, choose = {}, Job.choose
+
     def biased(*args):
         timed.append(args)
         return {problem: 0.5 ** len(timed) for problem in times(*args)}
+
+    def choosing(*args):
+        choice = choose(*args)
+        taken[choice.problem] = choice.taken
+        return choice
 
     def race(*candidates):
         monkeypatch.setattr(tiles, "candidates", lambda *_: dict.fromkeys(candidates, 1.0))
         program = etwgpu_load(file, tune=True)
         torch.testing.assert_close(program(x), expected)
-        return " ".join(step.label for step in program.method().sole_executable.plan.steps), len(timed)
+        problems = {step.problem for step in program.method().sole_executable.plan.steps}
+        return {taken[problem] for problem in problems if problem}, len(timed)
 
     monkeypatch.setattr(tuner, "_times", biased)
+    monkeypatch.setattr(Job, "choose", choosing)
     return race
 
 
 def test_the_fastest_wins_once_for_an_adapter_and_leaves_the_state_alone(race, tmp_path):
     for _ in range(2):
-        kernels, trials = race(GOOD, OTHER)
-        assert str(OTHER) in kernels and trials == 2
-    next((tmp_path / "tuning").iterdir()).write_text("[damaged")
-    assert race(GOOD, OTHER)[1] == 4
+        assert race(GOOD, OTHER) == ({OTHER}, 2)
+    (file,) = (tmp_path / "tuning").iterdir()
+    file.write_text(json.dumps(dict.fromkeys(json.loads(file.read_text()), 2)))
+    assert race(GOOD, OTHER) == ({OTHER}, 4)
+    file.write_text("[damaged")
+    assert race(GOOD, OTHER) == ({OTHER}, 6)
 
 
-def test_a_wrong_candidate_cannot_win(race):
-    # Five slices cannot share four groups of terms, so this tile sums one too many.
-    kernels, trials = race(GOOD, replace(OTHER, slices=5))
-    assert str(GOOD) in kernels and trials == 1
+def test_a_wrong_candidate_cannot_win(race, monkeypatch):
+    class Doubling(accumulators.Floats):
+        """Takes each term twice in the other tile."""
+
+        def add_product(self, a, b):
+            for _ in range(2 if self.tile == OTHER else 1):
+                super().add_product(a, b)
+
+    monkeypatch.setitem(accumulators.ACCUMULATORS, DType.float32, Doubling)
+    assert race(GOOD, OTHER) == ({GOOD}, 1)

@@ -1,1 +1,1 @@
-"""Matrix products: tiles for many rows, and a GEMV for few."""
+"""Matrix products. `choose` picks between a GEMV for few rows and `tiled`. Start reading there."""

@@ -10,7 +10,10 @@ from etwgpu.shaders.kernels.matmul.tiles import Product, Tile
 
 # How much longer than the best tile a route may take, as a share. At row counts further from the typical
 # one, a short kernel may lose more: a step for each doubling, up to a share and a number of cycles.
-SLACK, SLACK_STEP, MAX_SLACK, MAX_CYCLES = 0.04, 0.08, 0.2, 10_000
+SLACK = 0.04
+SLACK_STEP = 0.08
+MAX_SLACK = 0.2
+MAX_CYCLES = 10_000
 # How many tiles the tuner tries.
 RIVALS = 8
 
@@ -24,7 +27,7 @@ class RowRange(NamedTuple):
     tiles: list[Tile]
 
 
-def cover(target: Target, spare: int, typical: Product, floor: int, most: int) -> list[RowRange]:
+def cover(target: Target, split_k_bytes: int, typical: Product, floor: int, most: int) -> list[RowRange]:
     """Routes for row counts above `floor` and up to `most`, judged at the doublings of the typical one."""
     if floor >= most:
         return []
@@ -34,7 +37,7 @@ def cover(target: Target, spare: int, typical: Product, floor: int, most: int) -
     samples = samples or {min(most, floor + 28): 0}
     # The other tensors grow with the rows, and so may the partial sums.
     times = {
-        m: tiles.candidates(target, spare * max(m, typical.m) // typical.m, replace(typical, m=m))
+        m: tiles.candidates(target, split_k_bytes * max(m, typical.m) // typical.m, replace(typical, m=m))
         for m in samples
     }
     runs: list[tuple[list[int], set[Tile]]] = []
