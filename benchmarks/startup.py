@@ -1,59 +1,85 @@
-"""From a new process to the first result with cold caches, against ONNX Runtime and against depth."""
+"""From a new process to the first result, imports included, against ONNX Runtime and against depth."""
 
 import os
 import statistics
-import time
+import subprocess
+import sys
 from pathlib import Path
-
-import numpy as np
 
 from benchmarks import common
 from benchmarks.files import File, prepare
 from benchmarks.runners import RUNNERS
-from benchmarks.table import preload
 
 # Ours, NVIDIA's and Mesa's.
 NO_CACHES = {"ETWGPU_CACHE": "off", "__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
-IMPORTS = {"etwgpu": ("etwgpu.runtime.program",), "ort": ("onnxruntime", "onnxruntime_ep_webgpu")}
 DEPTHS = ("stack20", "stack200")
+# A process of multiprocessing would have imported much of what etwgpu needs, before the clock starts.
+PROCESS = """
+import sys, time
+import numpy as np
+
+path, reference = sys.argv[1:]
+x, y = np.load(reference).values()
+{untimed}
+began = time.perf_counter()
+{timed}
+print((time.perf_counter() - began) * 1e3)
+
+from benchmarks.common import verified
+verified(result, y)
+"""
+OURS = "import etwgpu; program = etwgpu.load(path); result = program(x)"
+# By name: the runner whose file it takes, what comes before the clock starts, and what is timed.
+CASES = {
+    "etwgpu": ("etwgpu", "", OURS),
+    "ort": (
+        "ort",
+        "from benchmarks.runners import ort_session",
+        "session = ort_session(path); result = session.run(None, {'x': x})[0]",
+    ),
+    "open": ("etwgpu", "from etwgpu.runtime.device import get_device; get_device()", OURS),
+}
 
 
-def first_result(runner: str, path: Path, reference: Path, device_open: bool) -> tuple[float, float]:
-    """The milliseconds of the imports, and of opening the device, loading and calling."""
-    x, y = np.load(reference).values()
-    imports = common.elapsed_ms(lambda: preload(*IMPORTS[runner]))
-    if device_open:
-        common.adapter_name()
-    began = time.perf_counter()
-    with RUNNERS[runner][1](path, "f32", x, y) as call:
-        result = call(x)
-        took = time.perf_counter() - began
-    common.verified(result, y)
-    return imports, took * 1e3
+def files(model: str, case: str, small: bool) -> list[File]:
+    return [File(model, kind, small=small) for kind in (RUNNERS[CASES[case][0]][0], "npz")]
+
+
+def first_result(model: str, case: str, small: bool, warm: bool) -> float:
+    """In milliseconds."""
+    _, untimed, timed = CASES[case]
+    paths = [str(file.path) for file in files(model, case, small)]
+    environment = os.environ | ({} if warm else NO_CACHES)
+    if warm:
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    command = [sys.executable, "-c", PROCESS.format(untimed=untimed, timed=timed), *paths]
+    done = subprocess.run(
+        command, cwd=Path(__file__).parents[1], env=environment, stdout=subprocess.PIPE, text=True, check=True
+    )
+    return float(done.stdout.split()[-1])
 
 
 def main() -> None:
     options = common.parser(__doc__)
-    options.add_argument("--runners", nargs="+", choices=IMPORTS, default=list(IMPORTS))
-    options.add_argument("--repeats", type=int, default=3, help="processes for each row (default: 3)")
+    options.add_argument("--runners", nargs="+", choices=("etwgpu", "ort"), default=["etwgpu", "ort"])
+    options.add_argument("--repeats", type=int, default=5, help="processes for each figure (default: 5)")
     args = options.parse_args()
 
-    def files(model: str, runner: str) -> list[File]:
-        return [File(model, kind, small=args.small) for kind in (RUNNERS[runner][0], "npz")]
-
-    def row(title: str, model: str, runner: str) -> list[str]:
-        job = (runner, *(file.path for file in files(model, runner)), model in DEPTHS)
-        times = [common.in_new_process(first_result, *job) for _ in range(args.repeats)]
-        return [title, *(f"{statistics.median(column):.0f}" for column in zip(*times))]
-
-    cold = [(f"ResNet-50, {runner}", "resnet50", runner) for runner in args.runners]
-    cold += [(f"{model[5:]} layers, etwgpu, device already open", model, "etwgpu") for model in DEPTHS]
-    prepare(file for _, model, runner in cold for file in files(model, runner))
-    warm = ("ResNet-50, etwgpu, warm caches", "resnet50", "etwgpu")
-    row(*warm)
-    rows = [row(*warm)]
-    os.environ.update(NO_CACHES)
-    common.report(["ms", "Imports", "Load and first call"], [row(*each) for each in cold] + rows, args.json)
+    rows = {f"ResNet-50, {runner}": ("resnet50", runner) for runner in args.runners}
+    rows |= {f"{model[5:]} layers, etwgpu, device already open": (model, "open") for model in DEPTHS}
+    prepare(file for model, case in rows.values() for file in files(model, case, args.small))
+    for row in rows.values():
+        first_result(*row, args.small, warm=True)
+    columns = []
+    for warm in (True, False):
+        # The rows take turns, so that a slow minute of the machine costs each the same.
+        rounds = [
+            [first_result(*row, args.small, warm) for row in rows.values()] for _ in range(args.repeats)
+        ]
+        columns.append([f"{statistics.median(times):.0f}" for times in zip(*rounds)])
+    common.report(
+        ["ms to the first result", "Warm caches", "Cold caches"], list(zip(rows, *columns)), args.json
+    )
 
 
 if __name__ == "__main__":

@@ -4,29 +4,29 @@ import contextlib
 import gc
 import hashlib
 import json
+import os
 import threading
-import time
 import zlib
 from collections.abc import Callable, Iterable
 from functools import cache
-from pathlib import Path
 from typing import Any
 
-import etwgpu.planner
 from etwgpu.cache import cache_dir as cache_dir
 from etwgpu.cache import load, save
 from etwgpu.ir.graph import Graph
 from etwgpu.ir.size_table import SizeTable
 from etwgpu.ir.sym import Sym
 from etwgpu.plan.codec import from_json, to_json
-from etwgpu.plan.plan import Options, Plan
+from etwgpu.plan.plan import Options, Plan, Shader
 from etwgpu.plan.target import Target
-from etwgpu.planner import Ready
+from etwgpu.serialization.deferred import BlobNodes
 
 Data = Callable[[str], memoryview]
+# Is shown each shader as soon as it is made, and whether it has parameters.
+Ready = Callable[[Shader, bool], object]
 
-# A plan that was made faster than this is not worth a file.
-WORTH_SECONDS = 0.02
+# The folders of the package that no plan depends on.
+_UNRELATED = ("__pycache__", "backend", "bridge", "cli", "llm", "partitioner", "profiler", "testing", "web")
 # Size expressions are interned in one table, which two planners must not write at once.
 _planning = threading.RLock()
 
@@ -34,6 +34,7 @@ _planning = threading.RLock()
 def cached_plan(
     graph: Graph, data: Data, target: Target, options: Options, ready: Ready | None = None
 ) -> Plan:
+    """The compiler is imported only if the plan has to be made."""
     with _planning:
         if (folder := cache_dir()) is None:
             return make_plan(graph, data, target, options, ready)
@@ -49,21 +50,21 @@ def cached_plan(
             read.add(key)
             return data(key)
 
-        began = time.perf_counter()
         plan = make_plan(graph, watched, target, options, ready)
-        if time.perf_counter() - began >= WORTH_SECONDS:
-            entry = {"constants": _digests(read, data), "plan": to_json(plan)}
-            with contextlib.suppress(OSError):
-                save(path, zlib.compress(json.dumps(entry).encode(), 1))
+        entry = {"constants": _digests(read, data), "plan": to_json(plan)}
+        with contextlib.suppress(OSError):
+            save(path, zlib.compress(json.dumps(entry).encode(), 1))
         return plan
 
 
 def make_plan(graph: Graph, data: Data, target: Target, options: Options, ready: Ready | None) -> Plan:
+    from etwgpu import planner
+
     # Planning makes many objects that live on, and the collector would walk them again and again.
     collecting = gc.isenabled()
     try:
         gc.disable()
-        return etwgpu.planner.plan(graph, data, target, options, ready)
+        return planner.plan(graph, data, target, options, ready)
     finally:
         if collecting:
             gc.enable()
@@ -77,6 +78,8 @@ def _key(graph: Graph, target: Target, options: Options) -> str:
     table = SizeTable()
 
     def plain(value: Any) -> Any:
+        if isinstance(value, BlobNodes):
+            return {"blob": value.digest}
         if isinstance(value, Sym):
             return {"row": table.add(value)}
         return vars(value) if hasattr(value, "__dataclass_fields__") else {"repr": repr(value)}
@@ -87,9 +90,12 @@ def _key(graph: Graph, target: Target, options: Options) -> str:
 
 @cache
 def source_digest() -> str:
-    """Changes with any code of the package, so with all the code that plans."""
-    digest, package = hashlib.sha256(), Path(__file__).parents[1]
-    for file in sorted(package.rglob("*")):
-        if file.suffix in (".py", ".wgsl"):
-            digest.update(file.read_bytes())
+    """Changes with any code that reads a file or plans it."""
+    digest = hashlib.sha256()
+    for folder, inner, names in os.walk(os.path.dirname(os.path.dirname(__file__))):
+        inner[:] = sorted(set(inner).difference(_UNRELATED))
+        for name in sorted(names):
+            if name.endswith((".py", ".wgsl", ".fbs", ".txt")):
+                with open(os.path.join(folder, name), "rb", buffering=0) as file:
+                    digest.update(file.read())
     return digest.hexdigest()

@@ -1,26 +1,24 @@
 """Loads a .pte."""
 
+from __future__ import annotations
+
 import functools
 import os
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
 
-from etwgpu.errors import Error, FormatError, InputError, Unsupported
-from etwgpu.ir.graph import Graph
-from etwgpu.plan.plan import Options
+from etwgpu.errors import InputError
 from etwgpu.plan.target import Target
 from etwgpu.runtime.gpu.device import get_device, opening
-from etwgpu.runtime.graphs.runner import GraphRunner
-from etwgpu.runtime.methods import cpu
-from etwgpu.runtime.methods.from_pte import steps_of
-from etwgpu.runtime.methods.method import Method
-from etwgpu.runtime.methods.state import ProgramState, Undo
-from etwgpu.runtime.methods.steps import MethodSteps
-from etwgpu.runtime.player.weights import WeightStore
-from etwgpu.serialization import model
-from etwgpu.serialization.pte import Source
+
+# Most of the runtime is imported while the device opens, which takes longer.
+if TYPE_CHECKING:
+    from etwgpu.ir.graph import Graph
+    from etwgpu.runtime.graphs.runner import GraphRunner
+    from etwgpu.runtime.methods.method import Method
+    from etwgpu.serialization.pte import Source
 
 
 @dataclass(frozen=True)
@@ -42,7 +40,7 @@ def load(
     tune: bool = False,
     target: Target | None = None,
     **tuning: Any,
-) -> "Program":
+) -> Program:
     """Load a .pte, put its weights on the GPU and compile its shaders.
 
     Args:
@@ -80,25 +78,13 @@ class Program:
             load, source, device=device, data=data, seed=seed, lazy=lazy, tune=tune, target=target, **tuning
         )
         with opening(device):
-            file = model.read(source, data)
-            steps = _runnable_steps(file, source if isinstance(source, str) else "this data")
+            from etwgpu.runtime import loader
+
+            file, steps = loader.read(source, data)
         self.device = get_device(device)
-        options, target = _settings(target or self.device.target, tuning)
-        store = WeightStore(self.device, file.data, seed, file.part)
-
-        def make(undo: Undo, graph: Graph) -> GraphRunner:
-            chosen = options
-            if tune:
-                from etwgpu.runtime.graphs import tuner
-
-                chosen = tuner.tuned(graph, store, options, target)
-            if options.undo == "faults":
-                chosen = replace(chosen, undo=undo)
-            return GraphRunner(graph, store, chosen, target)
-
-        self._shared = ProgramState(store, lambda undo: functools.partial(make, undo))
-        self._extras = weakref.WeakSet[GraphRunner]()
-        self._methods = {name: Method(file.methods[name], steps[name], self._shared) for name in steps}
+        self._shared = loader.state(file, self.device, seed, tune, target or self.device.target, tuning)
+        self._methods = loader.methods(file, steps, self._shared)
+        self._extras: weakref.WeakSet[GraphRunner] = weakref.WeakSet()
         self._default = next(iter(steps)) if len(steps) == 1 else "forward"
         if not lazy:
             try:
@@ -199,29 +185,3 @@ def _lasting(source: Any) -> Any:
     if isinstance(source, str | os.PathLike):
         return os.path.abspath(source)
     return bytes(source) if isinstance(source, bytearray | memoryview) else source
-
-
-def _runnable_steps(file: model.Model, name: str) -> dict[str, MethodSteps]:
-    try:
-        steps = steps_of(file)
-    except FormatError as error:
-        raise FormatError(f"Cannot load {name}: {error}.") from error
-    missing = {op: why for method in steps.values() for op, why in method.missing.items()}
-    if missing:
-        remedy = (
-            "Import the library that defines them before loading, so that torch can run them on the CPU."
-            if cpu.has_torch()
-            else "With torch installed, ops outside a delegate can run on the CPU."
-        )
-        listed = "".join(f"\n  {op}: {reason}" for op, reason in sorted(missing.items()))
-        raise Unsupported(f"The GPU cannot run these ops:{listed}\n{remedy}")
-    return steps
-
-
-def _settings(target: Target, tuning: Mapping[str, Any]) -> tuple[Options, Target]:
-    limits = {name: value for name, value in tuning.items() if name in {f.name for f in fields(Target)}}
-    try:
-        options = Options(**{name: value for name, value in tuning.items() if name not in limits})
-    except TypeError as error:
-        raise Error(f"load() {str(error).partition(' ')[2]}.") from None
-    return options, replace(target, **limits)

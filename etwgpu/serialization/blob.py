@@ -53,6 +53,12 @@ def read(data: bytes | memoryview) -> Blob:
     return blob
 
 
+def read_without_nodes(data: bytes) -> Blob:
+    """For a blob that `read` has accepted before."""
+    root = _SCHEMA.decode(memoryview(data), skip="nodes")
+    return _Reader(root.sizes).blob(root)
+
+
 class _Writer:
     def __init__(self) -> None:
         self.sizes = size_table.SizeTable()

@@ -49,10 +49,13 @@ class Schema:
         self.root = re.findall(r"root_type (\w+)", text)[0]
         self.identifier: bytes = re.findall(r'file_identifier "(\w+)"', text)[0].encode()
 
-    def decode(self, data: memoryview, table: str | None = None) -> Any:
-        """The root table. `table` reads it as another type, such as just its first fields."""
+    def decode(self, data: memoryview, table: str | None = None, skip: str = "") -> Any:
+        """The root table. `table` reads it as another type, such as just its first fields.
+
+        A vector, string or table in a field named `skip` counts as absent.
+        """
         try:
-            return _Reader(self, data).follow(table or self.root, 0, 0)
+            return _Reader(self, data, skip).follow(table or self.root, 0, 0)
         except (struct.error, IndexError, UnicodeDecodeError) as error:
             raise FormatError("it is cut short, or an offset or value in it is out of range") from error
 
@@ -93,7 +96,8 @@ def _prepend(builder: Any, kind: str, value: Any) -> None:
 
 
 class _Reader:
-    def __init__(self, schema: Schema, data: memoryview) -> None:
+    def __init__(self, schema: Schema, data: memoryview, skip: str) -> None:
+        self.skip = skip
         self.schema, self.data = schema, data
         self.strings: dict[int, str] = {}
         # Offsets may share a target, so a small file could otherwise unfold without end.
@@ -147,7 +151,7 @@ class _Reader:
                     raise IndexError(name)
                 fields[name] = self.follow(schema.unions[member][choice - 1], at + body, depth)
                 fields[name].kind = schema.unions[member][choice - 1]
-            elif offset:
+            elif offset and name != self.skip:
                 fields[name] = self.follow(member, at + offset, depth)
             elif member[0] == "[":
                 fields[name] = data[:0] if member == "[ubyte]" else []

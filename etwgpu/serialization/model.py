@@ -1,9 +1,10 @@
 """A whole model: a .pte with its delegates decoded, its signatures, and the data of its .ptd files."""
 
 import contextlib
+import functools
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from etwgpu.errors import FormatError, Unsupported
 from etwgpu.ir import sym
 from etwgpu.ir.graph import Ref, TensorType
 from etwgpu.ir.signature import Parameter, Signature, Tree
-from etwgpu.serialization import blob, checks, pte, vulkan
+from etwgpu.serialization import blob, checks, deferred, pte, vulkan
 from etwgpu.serialization.blob import Blob
 from etwgpu.serialization.files import MappedFile
 
@@ -46,8 +47,17 @@ class Model:
         return next((file.copy(view) for file in self.files if file.holds(view)), view)
 
 
-def read(source: pte.Source, data: pte.Source | Sequence[pte.Source] | None = None) -> Model:
-    """Read and check a .pte, and the .ptd files that `data` names. This needs no GPU."""
+def read(
+    source: pte.Source,
+    data: pte.Source | Sequence[pte.Source] | None = None,
+    *,
+    is_checked: Callable[[str], bool] | None = None,
+) -> Model:
+    """Read and check a .pte, and the .ptd files that `data` names. This needs no GPU.
+
+    `is_checked` is for the runtime; see `deferred.read`.
+    """
+    read_blob = functools.partial(deferred.read, is_checked=is_checked) if is_checked else blob.read
     model = Model()
     extra = [] if data is None else data if isinstance(data, list | tuple) else [data]
     for part in extra:
@@ -57,7 +67,9 @@ def read(source: pte.Source, data: pte.Source | Sequence[pte.Source] | None = No
         file = pte.read(view)
         model.named |= file.data
         decoded: dict[int, Blob] = {}
-        model.methods = {name: _method(code, model, decoded) for name, code in file.methods.items()}
+        model.methods = {
+            name: _method(code, model, decoded, read_blob) for name, code in file.methods.items()
+        }
     return model
 
 
@@ -75,7 +87,9 @@ def _opened(source: Any, model: Model) -> Iterator[memoryview]:
         raise FormatError(f"Cannot load {source if is_path else 'this data'}: {error}.") from error
 
 
-def _method(code: pte.MethodCode, model: Model, decoded: dict[int, Blob]) -> MethodFile:
+def _method(
+    code: pte.MethodCode, model: Model, decoded: dict[int, Blob], read_blob: Callable[[memoryview], Blob]
+) -> MethodFile:
     blobs = {}
     for position, call in enumerate(code.instructions):
         if not isinstance(call, pte.DelegateCall):
@@ -89,7 +103,7 @@ def _method(code: pte.MethodCode, model: Model, decoded: dict[int, Blob]) -> Met
         dtypes = [tensor.type.dtype if isinstance(tensor, pte.TensorSlot) else None for tensor in tensors]
         if id(call.blob) not in decoded:
             ours = call.backend == blob.BACKEND_ID
-            decoded[id(call.blob)] = found = blob.read(call.blob) if ours else vulkan.read(call.blob, dtypes)
+            decoded[id(call.blob)] = found = read_blob(call.blob) if ours else vulkan.read(call.blob, dtypes)
             model.named |= found.data
             for stored in [*found.graph.constants, *(state for state in found.graph.states if state.key)]:
                 _check_data(model, stored.key, stored.type)  # type: ignore[attr-defined]

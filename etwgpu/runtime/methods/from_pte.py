@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from etwgpu import ops
 from etwgpu.ir import sym
 from etwgpu.ir.graph import Graph, Node, Ref, StateSpec, TensorType
 from etwgpu.runtime.methods import cpu, scalars
@@ -21,11 +20,13 @@ from etwgpu.runtime.methods.steps import (
     reads,
     writes,
 )
+from etwgpu.runtime.methods.verdicts import Verdicts
 from etwgpu.serialization import checks, kernels, model, pte
 from etwgpu.serialization.blob import Blob
 
 
-def steps_of(file: model.Model) -> dict[str, MethodSteps]:
+def steps_of(file: model.Model, verdicts: Verdicts | None = None) -> dict[str, MethodSteps]:
+    verdicts = verdicts or Verdicts()
     methods = file.methods.values()
     blobs = [blob for method in methods for blob in method.blobs.values()]
     # A buffer that one method only reads is a constant there, though another may write to it.
@@ -35,7 +36,9 @@ def steps_of(file: model.Model) -> dict[str, MethodSteps]:
             if name and tensor.place:
                 shared.setdefault((name, tensor.type), tensor.key)
     precision = blobs[0].graph.precision if blobs else "f32"
-    return {name: _Builder(method, shared, precision).build() for name, method in file.methods.items()}
+    return {
+        name: _Builder(method, shared, precision, verdicts).build() for name, method in file.methods.items()
+    }
 
 
 def _named(method: model.MethodFile) -> Iterator[tuple[int, pte.TensorSlot, str]]:
@@ -48,7 +51,11 @@ def _named(method: model.MethodFile) -> Iterator[tuple[int, pte.TensorSlot, str]
 
 class _Builder:
     def __init__(
-        self, method: model.MethodFile, shared: Mapping[tuple[str, TensorType], str], precision: str
+        self,
+        method: model.MethodFile,
+        shared: Mapping[tuple[str, TensorType], str],
+        precision: str,
+        verdicts: Verdicts,
     ) -> None:
         self.method, self.code, self.shared, self.precision = method, method.code, shared, precision
         self.schedule = MethodSteps(list(self.code.slots))
@@ -60,7 +67,7 @@ class _Builder:
         self.tenants = {self.slots[i].place: i for i in self.code.inputs if self.place(i)}
         self.first: dict[Any, int] = {}
         self.pending: list[Node] = []
-        self.verdicts: dict[str, str | None] = {}
+        self.verdicts = verdicts
 
     def build(self) -> MethodSteps:
         code, schedule = self.code, self.schedule
@@ -154,7 +161,7 @@ class _Builder:
                 graph.states.append(self.state(constant.id, name, constant.key, constant.type))
             else:
                 graph.constants.append(constant)
-        unknown = {node.op for node in graph.nodes} - ops.names()
+        unknown = self.verdicts.unknown_ops(graph.nodes)
         self.schedule.missing |= dict.fromkeys(unknown, "a delegate holds it, and it has no GPU lowering")
         return graph
 
@@ -270,10 +277,8 @@ class _Builder:
                 )
 
             typed = mapped(node, described)
-            key = repr((node.op, typed.args, typed.kwargs))
-            if key not in self.verdicts:
-                self.verdicts[key] = ops.refusal(node.op, typed.args, typed.kwargs)
-            if (reason := self.verdicts[key]) is None or node.op in scalars.FUNCTIONS:
+            reason = self.verdicts.refusal(node.op, typed.args, typed.kwargs)
+            if reason is None or node.op in scalars.FUNCTIONS:
                 break
         return reason
 

@@ -115,7 +115,6 @@ def test_a_plan_survives_json(plan):
 
 def test_cached_plans_are_reused_until_damaged_or_stale(executable, monkeypatch, tmp_path):
     monkeypatch.setenv("ETWGPU_CACHE", str(tmp_path))
-    monkeypatch.setattr(plan_cache, "WORTH_SECONDS", 0)
     made = []
 
     def planner(data, options):

@@ -24,7 +24,8 @@ class Summing(torch.nn.Linear):
 def race(export, etwgpu_load, monkeypatch, tmp_path):
     """Loads with these tiles, each seeming faster than the last. Gives those taken, and the trials so far."""
     monkeypatch.setenv("ETWGPU_CACHE", str(tmp_path))
-    monkeypatch.setattr("etwgpu.runtime.plan_cache.WORTH_SECONDS", 1e9)
+    # Only plans that are made anew show their choices.
+    monkeypatch.setattr("etwgpu.runtime.plan_cache.save", lambda *_: None)
     model, x, timed, times = Summing().requires_grad_(False), torch.randn(40, 64), [], tuner._times
     file, expected = export(model, x).buffer, model(x)
 
