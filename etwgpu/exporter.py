@@ -1,27 +1,28 @@
 """From a model to a .pte in one call."""
 
-import collections
 import inspect
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from executorch import exir
-from executorch.exir.lowered_backend_module import get_lowered_backend_modules
-from executorch.exir.passes import MemoryPlanningPass, ToOutVarPass
+from executorch.exir.passes import ToOutVarPass
 from torch.export import ExportedProgram
-from torch.fx.passes.infra.pass_base import PassResult
 from torch.utils import _pytree as pytree
 
+from etwgpu.backend import workarounds
 from etwgpu.backend.aliases import without_aliases
+from etwgpu.backend.buffers import shared_names
+from etwgpu.backend.nodes import arguments, calls, op_name, origin
+from etwgpu.backend.preprocess import Settings, WeightWriter
+from etwgpu.backend.signature import PartitionedMethod
 from etwgpu.errors import Error, ExportError
 from etwgpu.ir.graph import Graph
-from etwgpu.partitioner import dynamic_sizes
+from etwgpu.partitioner import declared_sizes
 from etwgpu.partitioner.partitioner import WgpuPartitioner
 from etwgpu.serialization import blob
 from etwgpu.serialization.files import replacing
@@ -64,7 +65,7 @@ def export(
         generate_etrecord: Keep an ETRecord, for `.get_etrecord()`.
         **partitioning: `allow`, `block`, `narrow_f64` and `data_file`, as for `WgpuPartitioner`.
     """
-    partitioner = WgpuPartitioner(precision=precision, **partitioning)
+    partitioner = _Partitioner(precision=precision, **partitioning)
     if not isinstance(model, Mapping):
         model, example, kwargs, dynamic_shapes = (
             {"forward": x} for x in (model, example, kwargs, dynamic_shapes)
@@ -78,11 +79,12 @@ def export(
         name: trace(method, *(table.get(name) for table in tables), strict=strict, **options)
         for name, method in model.items()
     }
-    _check_shared_buffers(programs)
     try:
-        with warnings.catch_warnings(), _right_lstm_states():
+        with warnings.catch_warnings(), workarounds.patched(), _sizes_as_traced(programs.values()):
             # Our files do keep the initial values of buffers.
             warnings.filterwarnings("ignore", "Mutation on a buffer in the model is detected")
+            # torch says this of a buffer that is written to and then returned.
+            warnings.filterwarnings("ignore", r"erase_node\(copy\w*\) on an already erased node")
             return _lower(programs, partitioner, dict(constant_methods or {}), generate_etrecord)
     except Error:
         raise
@@ -105,13 +107,16 @@ def trace(
     group_size: int = 32,
 ) -> ExportedProgram:
     """The first half of `export`. The result still runs in eager, quantized or not."""
-    program = without_aliases(_trace(model, example, kwargs, dynamic_shapes, strict=strict))
-    if quantize is None:
-        return program
-    from etwgpu.backend.quantization.weights import quantized
+    with workarounds.patched():
+        program = without_aliases(_trace(model, example, kwargs, dynamic_shapes, strict=strict))
+        _warn_of_training(program)
+        if quantize is None:
+            return program
+        from etwgpu.backend.quantization.weights import quantized
 
-    samples = None if calibration is None else list(calibration)
-    return quantized(program, quantize, samples, group_size, dynamic_shapes)
+        samples = None if calibration is None else list(calibration)
+        with _sizes_as_traced([program]):
+            return quantized(program, quantize, samples, group_size, dynamic_shapes)
 
 
 class _Caller(torch.nn.Module):
@@ -155,43 +160,42 @@ def _trace(model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, *, strict
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, distinct, (args, dict(kwargs or {})))
     module = model if isinstance(model, torch.nn.Module) else _module(model)
-    try:
-        with torch.no_grad(), _right_lstm_states():
-            return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
-    except Exception as error:
-        raise NotTraceable(f"torch.export cannot trace this model: {error}") from error
+
+    def traced() -> ExportedProgram:
+        try:
+            with torch.no_grad():
+                return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
+        except Exception as error:
+            raise NotTraceable(f"torch.export cannot trace this model: {error}") from error
+
+    return declared_sizes.trace_keeping(traced, declared_sizes.declared(module, args, kwargs, dynamic_shapes))
 
 
-def _right_lstm_states() -> AbstractContextManager[Any]:
-    """torch 2.11 decomposes an LSTM so that its last states have a dimension too many."""
-    original: Any = torch._decomp.decompositions.one_layer_lstm
-
-    def layer(inp: Any, hidden: Any, *args: Any, **kwargs: Any) -> Any:
-        out, states = original(inp, hidden, *args, **kwargs)
-        return out, tuple(s.squeeze(0) if s.dim() > hidden[0].dim() else s for s in states)
-
-    return mock.patch.object(torch._decomp.decompositions, "one_layer_lstm", layer)
+def _sizes_as_traced(programs: Iterable[ExportedProgram]) -> AbstractContextManager[Any]:
+    """Each later trace must take a dynamic size of 1 as the first did."""
+    needed = any(map(declared_sizes.has_dynamic_one, programs))
+    return workarounds.sizes_of_one_dynamic() if needed else nullcontext()
 
 
-def _check_shared_buffers(programs: dict[str, ExportedProgram]) -> None:
-    """Methods share mutable buffers by name, so two models must not use one name for two buffers."""
-    owners = collections.defaultdict(list)
-    for method, program in programs.items():
-        for name, buffer in program.named_buffers():
-            owners[name, buffer.dtype, buffer.shape].append((method, buffer))
-    for (name, *_), ((first, one), *others) in owners.items():
-        for second, other in others:
-            if one.data_ptr() == other.data_ptr() or one.equal(other):
-                continue
-            # Until it is decomposed, a program does not say which buffers it writes to.
-            signatures = (
-                programs[method].run_decompositions({}).graph_signature for method in (first, second)
+def _warn_of_training(program: ExportedProgram) -> None:
+    """Training mode is the default, and matters only to the ops that are told of it."""
+    for node in calls(program.graph_module):
+        given = arguments(node)
+        drops = given.get("train") and given.get("p", given.get("dropout"))
+        learns = (given.get("training") or given.get("use_input_stats")) and given.get("running_mean")
+        if drops or learns or given.get("dropout_p"):
+            effect = "update its statistics" if learns else "drop values at random"
+            warnings.warn(
+                f"The model is in training mode, so {origin(node)[0] or op_name(node.target)} will {effect} "
+                f"at each call. Call model.eval() before the export, unless that is meant.",
+                stacklevel=4,
             )
-            if any(name in signature.buffers_to_mutate.values() for signature in signatures):
-                raise ExportError(
-                    f"The methods {first!r} and {second!r} would share the buffer {name!r}, but they give it "
-                    f"different values. Rename one of the two buffers."
-                )
+            return
+
+
+class _Partitioner(WgpuPartitioner):
+    def _check_names(self) -> None:
+        """`_store_signatures` names the buffers of a method without delegates."""
 
 
 def _lower(
@@ -216,15 +220,10 @@ def _lower(
             except (NotImplementedError, TypeError):
                 # ExecuTorch cannot write down torch.return_types, for one; our Signature has it.
                 setattr(call, side, None)
-    for name, signature in zip(programs, partitioner.signatures, strict=True):
-        if not get_lowered_backend_modules(edge.exported_program(name).graph_module):
-            edge._named_data_store.add_named_data(
-                SIGNATURE_KEY.format(name), blob.write(blob.Blob(Graph(), signature))
-            )
+    _store_signatures(edge, dict(zip(programs, partitioner.methods, strict=True)), partitioner.settings)
     config = exir.ExecutorchBackendConfig(
-        memory_planning_pass=_MemoryPlanning(),
-        sym_shape_eval_pass=dynamic_sizes.UpperBounds(),
-        emit_mutable_buffer_names=True,
+        memory_planning_pass=workarounds.MemoryPlanning(),
+        sym_shape_eval_pass=workarounds.UpperBounds(),
         to_out_var_pass=ToOutVarPass(ignore_to_out_var_failure=True),
     )
     manager = edge.to_executorch(config)
@@ -232,15 +231,18 @@ def _lower(
     return manager
 
 
-class _MemoryPlanning(MemoryPlanningPass):  # type: ignore[misc]
-    def run(self, module: torch.fx.GraphModule, *args: Any) -> Any:
-        try:
-            return super().run(module, *args)
-        except AssertionError as error:
-            # The plan is complete by then, but its check cannot handle a method that returns no tensor.
-            if "graph_output_allocated not set" not in str(error):
-                raise
-            return PassResult(module, True)
+def _store_signatures(
+    edge: exir.EdgeProgramManager, methods: dict[str, PartitionedMethod], settings: Settings
+) -> None:
+    """A method without delegates keeps its Signature in the named data."""
+    # The delegates have already named their buffers, so their methods come first.
+    order = sorted(methods, key=lambda name: not methods[name].delegated)
+    shared = shared_names({name: methods[name].buffers() for name in order})
+    store = edge._named_data_store
+    for name, method in methods.items():
+        if not method.delegated:
+            signature = method.signature(shared[name], WeightWriter(store, settings.data_file))
+            store.add_named_data(SIGNATURE_KEY.format(name), blob.write(blob.Blob(Graph(), signature)))
 
 
 class _Manager(exir.ExecutorchProgramManager):  # type: ignore[misc]

@@ -1,31 +1,38 @@
-"""Buffers that share their memory with something else: a traced constant, or the exported program."""
+"""Tensors of a program that are one tensor under several names."""
 
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
+from torch.fx import Node
+
+from etwgpu.backend.buffers import Place, place, stored_tensor
+from etwgpu.backend.draft import Draft
 
 
 def without_aliases(program: ExportedProgram) -> ExportedProgram:
-    """Hugging Face's static cache reaches its buffers through plain attributes, which tracing lifts apart."""
+    """Keeps the first name of each buffer, since torch cannot decompose a write to one that has two.
 
-    def place(target: str | None) -> object:
-        tensor = tensors.get(str(target))
-        if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or not tensor.numel():
-            return object()
-        return tensor.data_ptr() or object(), tensor.shape, tensor.stride(), tensor.dtype
-
-    tensors, specs = {**program.state_dict, **program.constants}, program.graph_signature.input_specs
-    inputs = list(zip(program.graph.find_nodes(op="placeholder"), specs, strict=True))
-    buffers = {place(spec.target): node for node, spec in inputs if spec.kind == InputKind.BUFFER}
-    for node, spec in inputs:
-        if spec.kind == InputKind.CONSTANT_TENSOR and (buffer := buffers.get(place(spec.target))):
-            node.replace_all_uses_with(buffer)
-            program.graph.erase_node(node)
-            specs.remove(spec)
-            del program.constants[str(spec.target)]
-    if len(specs) < len(inputs):
-        program.graph_module.recompile()
-    return program
+    Tracing also lifts a buffer apart where the model reaches it through a plain attribute, as Hugging
+    Face's static cache does.
+    """
+    specs = list(enumerate(program.graph_signature.input_specs))
+    first: dict[Place, int] = {}
+    duplicates: dict[int, int] = {}
+    for kind in (InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+        for position, spec in specs:
+            if spec.kind != kind or (where := place(stored_tensor(program, spec))) is None:
+                continue
+            if where in first:
+                duplicates[position] = first[where]
+            elif kind == InputKind.BUFFER:
+                first[where] = position
+    if not duplicates:
+        return program
+    draft = Draft(program)
+    placeholders: list[Node] = list(draft.specs)
+    for duplicate, original in duplicates.items():
+        draft.merge(placeholders[duplicate], placeholders[original])
+    return draft.finish()
 
 
 def with_own_buffers(program: ExportedProgram) -> torch.fx.GraphModule:

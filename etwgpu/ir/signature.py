@@ -53,7 +53,8 @@ class Signature:
     """`arguments` is a dict by parameter name, of which the first `positional` may come by position.
 
     `outer` has an entry for each weight or buffer that stays outside the delegates, in the order of
-    the .pte's values: the name of a buffer, or nothing for a weight.
+    the .pte's values: the name of a buffer, or nothing for a weight. `first_values` has, for each of
+    those that the method writes to, its position and the key of its first value (nothing for zeros).
     """
 
     arguments: Tree
@@ -62,3 +63,4 @@ class Signature:
     results: Tree
     outer: tuple[str, ...] = ()
     omissions: tuple[Omission, ...] = ()
+    first_values: tuple[tuple[int, str], ...] = ()

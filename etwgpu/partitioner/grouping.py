@@ -23,14 +23,16 @@ def group(graph: Graph, supported: set[Node], fixed: set[Node]) -> list[list[Nod
         if node in supported and derived.issuperset(sources):
             derived.add(node)
 
-    # What follows from weights alone joins its consumer, which can then fold or fuse it.
+    # What follows from weights alone joins its consumer, which can then fold or fuse it. So does what
+    # only prepares a number for it, since a float cannot pass from one delegate to the next.
     def latest(node: Node) -> int:
         if any(user.target is operator.getitem for user in node.users):
             return min(map(latest, node.users))
         return min((stages[user] - (user not in supported) for user in node.users), default=stages[node])
 
     for node in reversed(graph.nodes):
-        if node in derived and node in supported and node.target is not operator.getitem:
+        follows = node in derived or isinstance(node.meta.get("val"), torch.SymFloat | torch.SymBool)
+        if follows and node in supported and node.target is not operator.getitem:
             stages[node] = latest(node)
             stages.update({user: stages[node] for user in node.users if user.target is operator.getitem})
 
@@ -47,6 +49,9 @@ def obstacles(nodes: list[Node]) -> dict[Node, str]:
     leaving = [node for node in nodes if not members.issuperset(node.users)]
     if not leaving or not any(isinstance(node.meta.get("val"), torch.Tensor) for node in nodes):
         return dict.fromkeys(nodes, "only sizes are computed or checked here, which needs no GPU")
+
+    if len(leaving) == 1 and isinstance(leaving[0].meta.get("val"), torch.SymInt):
+        return {leaving[0]: "ExecuTorch cannot take a number as the only result of a delegate"}
 
     def crosses(node: Node) -> bool:
         return isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt)

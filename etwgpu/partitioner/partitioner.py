@@ -3,31 +3,41 @@
 import collections
 import logging
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
-from executorch.exir.graph_module import get_control_flow_submodules
+from executorch.exir.passes.executorch_prim_ops_registry import is_sym_op
 from torch.export import ExportedProgram
-from torch.export.graph_signature import InputKind, OutputKind
-from torch.fx import Graph, GraphModule, Node
+from torch.export.graph_signature import OutputKind
+from torch.fx import Graph, Node
 
 from etwgpu import ops
-from etwgpu.backend.preprocess import SIGNATURE, Settings, WgpuBackend
+from etwgpu.backend.aliases import without_aliases
+from etwgpu.backend.from_sympy import Translator, remember_ranges
+from etwgpu.backend.nodes import calls, graphs, located, op_name, origin, unwrapped
+from etwgpu.backend.preprocess import METHOD, Settings, WgpuBackend
 from etwgpu.backend.quantization import packing
-from etwgpu.backend.signature import signature
-from etwgpu.backend.values import Translator, op_name, origin, remember_ranges, unwrapped
+from etwgpu.backend.signature import PartitionedMethod
 from etwgpu.errors import ExportError, Unsupported
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import TensorType
 from etwgpu.ir.signature import Omission, Signature
-from etwgpu.partitioner import dynamic_sizes, exact_scalars, grouping
+from etwgpu.partitioner import (
+    branches,
+    checked_ops,
+    data_sizes,
+    dynamic_sizes,
+    exact_scalars,
+    grouping,
+    state,
+    strides,
+)
 from etwgpu.serialization import checks
 
 _log = logging.getLogger("etwgpu")
 _TAG = "delegation_tag"
-_STORED = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _NOT_OPS = ("getitem", "executorch_call_delegate", "cond", "map_impl", "scan", "while_loop")
 _BLOCKED = "it is on the block list"
 _NOT_ALLOWED = "it is not on the allow list"
@@ -64,15 +74,26 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         self.allow = None if allow is None else _names(allow)
         self.block = _names(block)
         self.omissions: list[Omission] = []
-        self.signatures: list[Signature] = []
-        self._dynamic: list[dict[str, torch.SymInt]] = []
+        self.methods: list[PartitionedMethod] = []
         self._verdicts: dict[Any, str | None] = {}
 
+    @property
+    def signatures(self) -> list[Signature]:
+        return [method.own_signature for method in self.methods]
+
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        """Rewrites what torch or ExecuTorch would get wrong. `to_edge` does not call this."""
         remember_ranges(exported_program)
-        self._dynamic.append(dynamic_sizes.dynamic_inputs(exported_program))
-        program = dynamic_sizes.without_splits(exported_program)
-        return exact_scalars.with_exact_scalars(program, lambda: self.ops_to_not_decompose(program)[0])
+        program = without_aliases(exported_program)
+        program = branches.with_lifted_constants(program)
+        program = strides.with_plain_strides(program)
+        program = data_sizes.with_plain_bounds(program)
+        program = state.with_every_write(program)
+        program = checked_ops.with_plain_inverses(program)
+        program = dynamic_sizes.without_splits(program)
+        whole, _ = self.ops_to_not_decompose(program)
+        program = exact_scalars.with_exact_scalars(program, whole)
+        return data_sizes.with_stand_ins(program, whole)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
         translator = Translator(self.settings.narrow_f64)
@@ -81,31 +102,41 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         }
 
         def accepted(node: Node) -> bool:
+            if node.target in checked_ops.CHECKED:
+                return True
             return op_name(node.target) in whole and self._refusal(node, translator) is None
 
+        nodes = calls(ep.graph_module)
         verdicts = collections.defaultdict(set)
-        for graph in _graphs(ep.graph_module):
-            for node in graph.nodes:
-                if node.op == "call_function" and op_name(node.target) in whole:
-                    verdicts[op_name(node.target)].add(accepted(node))
+        for node in nodes:
+            if op_name(node.target) in whole:
+                verdicts[op_name(node.target)].add(accepted(node))
         kept = [op for name, op in whole.items() if verdicts[name] != {False}]
+        # Only where they occur: ExecuTorch asks again at the end, and then wants all of these delegated.
+        kept += [op for op in checked_ops.CHECKED if any(node.target is op for node in nodes)]
         # A filter costs ExecuTorch two more traces of the model, so give one only where it matters.
         return kept, accepted if {True, False} in verdicts.values() else None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        while self._dynamic:
-            dynamic_sizes.warn_of_fixed(self._dynamic.pop())
-        program, translator = exported_program, Translator(self.settings.narrow_f64)
+        program = exported_program
+        checked_ops.check_effects(program)
+        state.check_writes(program)
+        strides.check_strides(program)
+        dynamic_sizes.warn_of_fixed(program)
+        state.rename_arguments(program)
+        exact_scalars.widen_operands(program)
+        translator = Translator(self.settings.narrow_f64)
         placeholders = program.graph.find_nodes(op="placeholder")
         specs = zip(placeholders, program.graph_signature.input_specs, strict=True)
-        stored = {node: spec.target for node, spec in specs if spec.kind in _STORED}
+        stored = {node: spec.target for node, spec in specs if spec.kind in state.STORED}
         packing.check_scales(program.graph, {})
         groups: list[list[Node]] = []
         omissions = []
-        for graph in _graphs(program.graph_module):
+        for graph in graphs(program.graph_module):
             found, reasons = self._group(graph, set(stored), translator)
             groups += found
             for node, reason in reasons.items():
+                _check_emittable(node, reason)
                 name = unwrapped(node)[0]
                 if name not in _NOT_OPS:
                     omissions.append(
@@ -119,23 +150,35 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
             for node in group:
                 node.meta[_TAG] = f"wgpu{number}"
         _tag_stored(program, stored)
-        self.signatures.append(signature(program, tuple(omissions)))
+        self.methods.append(PartitionedMethod(program, tuple(omissions), delegated=bool(groups)))
         if groups:
-            groups[0][0].meta[SIGNATURE] = self.signatures[-1]
+            groups[0][0].meta[METHOD] = self.methods[-1]
+        self._check_names()
         return PartitionResult(program, {f"wgpu{number}": spec for number in range(len(groups))})
+
+    def _check_names(self) -> None:
+        """Methods find a buffer that they share by its name, which only a delegate can carry."""
+        latest = self.methods[-1]
+        for other in self.methods[:-1]:
+            shared = (latest.written | other.written) & set(latest.used) & set(other.used)
+            if shared and not (latest.delegated and other.delegated):
+                raise ExportError(
+                    f"Two methods share the buffer {min(shared)!r}, but one of them has nothing to delegate, "
+                    f"so the file cannot say that. Use etwgpu.export, or copy into it from a .clone()."
+                )
 
     def _group(
         self, graph: Graph, stored: set[Node], translator: Translator
     ) -> tuple[list[list[Node]], dict[Node, str]]:
-        calls = [node for node in graph.nodes if node.op == "call_function"]
+        nodes = [node for node in graph.nodes if node.op == "call_function"]
         reasons = {
             node: reason
-            for node in calls
+            for node in nodes
             if node.target is not operator.getitem and (reason := self._refusal(node, translator))
         }
         while True:
             supported: set[Node] = set()
-            for node in calls:
+            for node in nodes:
                 if node.args[0] in supported if node.target is operator.getitem else node not in reasons:
                     supported.add(node)
             groups = grouping.group(graph, supported, stored)
@@ -161,7 +204,9 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
 
         def described(source: Node) -> Any:
             if isinstance(value := source.meta.get("val"), torch.SymFloat):
-                return TensorType(DType.float32, ())
+                # The host works out a float that follows from sizes, just as it does a fixed one.
+                of_sizes = all(symbol.is_integer for symbol in value.node.expr.free_symbols)
+                return 1.5 if of_sizes else TensorType(DType.float32, ())
             found = translator.argument(value, described)
             widened = _chooses_scales(source) and found.dtype is DType.float64
             return TensorType(DType.float32, found.shape) if widened else found
@@ -179,10 +224,28 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         return self._verdicts[key]
 
 
-def _graphs(module: GraphModule) -> Iterator[Graph]:
-    yield module.graph
-    for _, body, _ in get_control_flow_submodules(module):
-        yield from _graphs(body)
+def _check_emittable(node: Node, reason: str) -> None:
+    """Outside a delegate, ExecuTorch has only some of Python's arithmetic. It drops assertions there."""
+    is_number = isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool)
+    name = op_name(node.target)
+    if (
+        is_number
+        and "." not in name
+        and name not in _NOT_OPS
+        and not is_sym_op(node.target)
+        and _is_needed(node)
+    ):
+        raise ExportError(
+            f"{located(node)}ExecuTorch cannot compute {name} of a dynamic number "
+            f"outside a delegate, and this one stays outside: {reason}. Compute it on a tensor, as in "
+            f"torch.scalar_tensor(n) ** 0.5, or with only +, -, *, /, //, %, int, round and math.ceil."
+        )
+
+
+def _is_needed(node: Node) -> bool:
+    if node.op == "output" or isinstance(node.meta.get("val"), torch.Tensor | list | tuple):
+        return True
+    return any(map(_is_needed, node.users))
 
 
 def _chooses_scales(node: Node) -> bool:

@@ -76,7 +76,7 @@ class _Writer:
             "signature": blob.signature and self.signature(blob.signature),
         }
         # A symbol is known by its row, so its name is dropped.
-        rows = [{"op": op, "operands": rest[op == "symbol" :]} for op, *rest in self.sizes.rows]
+        rows = [{"op": op, "operands": rest[1:] if op == "symbol" else rest} for op, *rest in self.sizes.rows]
         return fields | {"sizes": rows}
 
     def tensor(self, tensor: TensorType) -> dict[str, Any]:
@@ -126,6 +126,7 @@ class _Writer:
             "inputs": [{"name": p.name, "value": self.argument(p.type)} for p in signature.inputs],
             "results": self.tree(signature.results),
             "omissions": [asdict(omission) for omission in signature.omissions],
+            "first_values": [{"position": position, "key": key} for position, key in signature.first_values],
         }
 
 
@@ -210,4 +211,5 @@ class _Reader:
             self.tree(signature.results),
             tuple(signature.outer),
             tuple(Omission(**vars(omission)) for omission in signature.omissions),
+            tuple((first.position, first.key) for first in signature.first_values),
         )

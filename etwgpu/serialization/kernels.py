@@ -9,6 +9,14 @@ from typing import Any
 from etwgpu.ir.graph import Node, Ref
 from etwgpu.serialization import checks, pte
 
+# Export writes these for ATen's ops where a bound comes from data. They take the same arguments.
+_STAND_INS = {
+    "etwgpu.slice_copy.out": "aten.slice_copy.Tensor_out",
+    "etwgpu.slice_scatter.out": "aten.slice_scatter.out",
+    "etwgpu.select_copy.out": "aten.select_copy.int_out",
+    "etwgpu.select_scatter.out": "aten.select_scatter.out",
+}
+
 
 @dataclass(frozen=True)
 class OutVariant:
@@ -23,7 +31,7 @@ class OutVariant:
     typed: bool = False
 
     def __str__(self) -> str:
-        return " ".join((self.op, *self.roles, *["+dtype"] * self.typed))
+        return " ".join((self.op, *self.roles, *(["+dtype"] if self.typed else [])))
 
     def node(self, call: pte.KernelCall, slots: Sequence[Any]) -> Node:
         """A node whose ids are slots. The tensors that it changes follow its results."""
@@ -39,7 +47,8 @@ class OutVariant:
             if kind == "t":
                 checks.require(isinstance(slots[slot], int | None), f"a call of {call.op} has no dtype")
                 value = None if slots[slot] is None else checks.dtype(slots[slot])
-            changed += [value] * (kind == "!")
+            if kind == "!":
+                changed.append(value)
             if keyword:
                 kwargs[keyword] = value
             elif kind != "_":
@@ -59,13 +68,14 @@ def known(name: str) -> OutVariant | None:
         return None
     op, *roles = _table()[name].split()
     typed = "+dtype" in roles
-    return OutVariant(op, tuple(roles[: len(roles) - typed]), typed)
+    return OutVariant(op, tuple(role for role in roles if role != "+dtype"), typed)
 
 
 @cache
 def _table() -> dict[str, str]:
     lines = Path(__file__).with_name("kernels.txt").read_text(encoding="utf-8").splitlines()
-    return {name: rest for name, _, rest in (line.partition(" ") for line in lines)}
+    table = {name: rest for name, _, rest in (line.partition(" ") for line in lines)}
+    return table | {ours: table[theirs] for ours, theirs in _STAND_INS.items()}
 
 
 # Another name of this class, which programs may use.

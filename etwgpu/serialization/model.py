@@ -124,6 +124,12 @@ def _method(
     fits = leaves == len(signature.inputs) == len(code.inputs) and results <= len(code.outputs)
     fits &= signature.arguments.kind == "dict" and signature.positional <= len(signature.arguments.keys)
     checks.require(fits, f"the signature of method {code.name!r} does not fit it")
+    for position, first_key in signature.first_values:
+        slot = checks.item(code.slots, position, "buffer")
+        checks.require(isinstance(slot, pte.TensorSlot), "a first value belongs to no buffer")
+        if first_key:
+            _check_data(model, first_key, slot.type)
+        code.slots[position] = replace(slot, key=first_key, dim_order=tuple(range(len(slot.type.shape))))
     return MethodFile(code, blobs, signature)
 
 

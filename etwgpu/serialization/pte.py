@@ -252,7 +252,13 @@ class _Reader:
             checks.require(sorted(order) == list(range(len(kind.shape))), "a tensor's dim order is invalid")
             group = (extra.initial_values if extra else 0) if tensor.place else None
             key = f"pte/{group}/{tensor.data}/{checks.nbytes(kind)}"
-            self.data[key] = self.contents(group, tensor.data, checks.nbytes(kind))
+            try:
+                self.data[key] = self.contents(group, tensor.data, checks.nbytes(kind))
+            except FormatError:
+                if group is None or not extra:
+                    raise
+                # The emitter gives a named buffer the index of a constant that has the same bytes.
+                self.data[key] = self.contents(None, tensor.data, checks.nbytes(kind))
         place = tensor.place and (tensor.place.arena, tensor.place.high, tensor.place.low)
         return TensorSlot(kind, tensor.dynamism != 0, order, key, extra.name if extra else "", place)
 

@@ -10,7 +10,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from etwgpu.backend.aliases import with_own_buffers
-from etwgpu.backend.values import op_name, origin
+from etwgpu.backend.nodes import op_name, origin
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import Ref
 from etwgpu.runtime.graphs.runner import GraphRunner

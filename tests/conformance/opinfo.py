@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 import etwgpu
 from etwgpu import exporter, ops
-from etwgpu.backend.values import op_name
+from etwgpu.backend.nodes import op_name
 from etwgpu.testing.comparison import leaves
 from tests.conformance import common
 from tests.conformance.common import PASSED, REFUSED, UNEXPORTABLE, WRONG

@@ -6,18 +6,13 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from etwgpu.backend.values import op_name, origin
+from etwgpu.backend.nodes import arguments, op_name, origin
 from etwgpu.errors import ExportError
 from etwgpu.ir.dtype import DType
 
 _DEQUANTIZE = ("torchao.dequantize_affine.", "quantized_decomposed.dequantize_")
 _PRODUCTS = {"addmm", "bmm", "convolution", "embedding", "linear", "mm"}
 _SCALED = ("torchao.", "quantized_decomposed.", "et_vk.q8ta_", "et_vk.linear_", "et_vk.embedding_")
-
-
-def _arguments(node: Node) -> dict[str, Any]:
-    names = (argument.name for argument in node.target._schema.arguments)  # type: ignore[union-attr]
-    return {**dict(zip(names, node.args)), **node.kwargs}
 
 
 def compact(node: Node, tensor: torch.Tensor) -> tuple[torch.Tensor, str, list[Any], dict[str, Any]] | None:
@@ -28,14 +23,14 @@ def compact(node: Node, tensor: torch.Tensor) -> tuple[torch.Tensor, str, list[A
         or not all(op_name(u.target).startswith(_DEQUANTIZE) for u in node.users)
     ):
         return None
-    roles = {name for user in node.users for name, value in _arguments(user).items() if value is node}
+    roles = {name for user in node.users for name, value in arguments(user).items() if value is node}
     if roles <= {"zero_point", "zero_points"} and not tensor.any():
         return tensor.new_zeros([1] * tensor.dim()), "aten.expand_copy.default", [list(tensor.shape)], {}
     is_scale = roles <= {"scale", "scales"} and tensor.dtype == torch.float32
     if is_scale and fits_half(tensor) and tensor.half().float().equal(tensor):
         return tensor.half(), "aten._to_copy.default", [], {"dtype": DType.float32}
     if roles <= {"input", "w_int8"} and tensor.dtype == torch.int8 and tensor.dim() > 1:
-        declared = all((_arguments(user).get("quant_max") or 127) < 8 for user in node.users)
+        declared = all((arguments(user).get("quant_max") or 127) < 8 for user in node.users)
         if declared and tensor[0].numel() % 2 == 0 and tensor.min() >= -8 and tensor.max() < 8:
             pairs = (tensor.flatten(1) + 8).view(torch.uint8)
             return pairs[:, ::2] | pairs[:, 1::2] << 4, "etwgpu.unpack_int4.default", [list(tensor.shape)], {}
@@ -65,7 +60,7 @@ def check_scales(graph: Graph, weights: Mapping[Node, Any]) -> None:
     for node in graph.nodes:
         if node.op != "call_function" or not op_name(node.target).startswith(_SCALED):
             continue
-        for name, value in _arguments(node).items():
+        for name, value in arguments(node).items():
             value = weights.get(value) if isinstance(value, Node) else value
             if name.endswith(("scale", "scales")) and value is not None:
                 scales = torch.as_tensor(value).flatten()

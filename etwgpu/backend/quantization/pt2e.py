@@ -17,8 +17,8 @@ from torchao.quantization.pt2e.quantizer import (
 )
 
 from etwgpu.backend.aliases import with_own_buffers
+from etwgpu.backend.nodes import op_name
 from etwgpu.backend.quantization.packing import layer
-from etwgpu.backend.values import op_name
 from etwgpu.errors import ExportError
 
 # The dimension of the weight that has a scale for each of its entries.

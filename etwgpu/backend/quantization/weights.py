@@ -1,6 +1,5 @@
 """What `export(quantize=...)` does to a program. The result runs in eager too, as its own reference."""
 
-import copy
 import operator
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,8 +11,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, InputSpec, TensorArgument
 from torch.fx import Node
 
+from etwgpu.backend.draft import Draft
+from etwgpu.backend.nodes import op_name
 from etwgpu.backend.quantization.packing import fits_half, layer
-from etwgpu.backend.values import op_name
 from etwgpu.errors import ExportError
 
 MODES = ("int8", "int8-weights", "int4", "8da4w")
@@ -50,20 +50,11 @@ def quantized(
         return _Rewrite(program, mode, group_size).result()
 
 
-class _Rewrite:
-    """Edits a copy of the graph. Tracing a large model again would take several times as long."""
-
+class _Rewrite(Draft):
     def __init__(self, program: ExportedProgram, mode: str, group_size: int) -> None:
-        self.program, self.mode, self.group_size = program, mode, group_size
-        self.module = copy.deepcopy(program.graph_module)
-        self.graph = self.module.graph
-        for node, original in zip(self.graph.nodes, program.graph.nodes, strict=True):
-            node.name = original.name  # Copying renames a node that is called like a builtin.
-        self.signature = copy.deepcopy(program.graph_signature)
-        self.specs = dict(
-            zip(self.graph.find_nodes(op="placeholder"), self.signature.input_specs, strict=True)
-        )
-        self.weights = dict(program.state_dict)
+        super().__init__(program)
+        self.mode = mode
+        self.group_size = group_size
 
     def result(self) -> ExportedProgram:
         table = _WEIGHTS | (_CONVOLUTIONS if self.mode == "int8-weights" else {})
@@ -72,7 +63,7 @@ class _Rewrite:
             position, transposed = table.get(op_name(node.target), (None, False))
             if position is None or not (spec := self.specs.get(node.args[position])):
                 continue
-            weight = self.weights[spec.target] if spec.kind == InputKind.PARAMETER else None
+            weight = self.state_dict[spec.target] if spec.kind == InputKind.PARAMETER else None
             if type(weight) is not torch.nn.Parameter or not weight.is_floating_point():
                 continue
             if weight.numel() and (weight.dim() == 2 or "conv" in node.name):
@@ -82,15 +73,12 @@ class _Rewrite:
             self.replace(users, transposed)
         for node, spec in list(self.specs.items()):
             if spec.kind == InputKind.PARAMETER and not node.users:
-                del self.weights[spec.target], self.specs[node]
-                self.graph.erase_node(node)
-        self.signature.input_specs[:] = [self.specs[node] for node in self.graph.find_nodes(op="placeholder")]
-        self.module.recompile()
-        return self.program._update(self.module, self.signature, state_dict=self.weights)
+                self.remove(node)
+        return self.finish()
 
     def replace(self, users: list[tuple[Node, int]], transposed: bool) -> None:
         source: Any = users[0][0].args[users[0][1]]
-        weight = self.weights[str(self.specs[source].target)]
+        weight = self.state_dict[str(self.specs[source].target)]
         weight = weight.T if transposed else weight
         high = 127 if self.mode == "int8-weights" else 7
         block = [1, *weight.shape[1:]] if high == 127 else [1, self.group_size]
@@ -113,22 +101,11 @@ class _Rewrite:
     def parameter(self, beside: Node, suffix: str, tensor: torch.Tensor) -> Node:
         with self.graph.inserting_after(beside):
             node: Node = self.graph.placeholder(f"{beside.name}_{suffix}")
-        node.target, name = (
-            node.name,
-            f"{self.specs[beside].target}_{node.name.removeprefix(beside.name + '_')}",
-        )
-        self.weights[name] = torch.nn.Parameter(tensor, requires_grad=False)
-        node.meta["val"] = beside.meta["val"].fake_mode.from_tensor(self.weights[name], static_shapes=True)
+        node.target = node.name
+        name = f"{self.specs[beside].target}_{node.name.removeprefix(beside.name + '_')}"
+        self.state_dict[name] = torch.nn.Parameter(tensor, requires_grad=False)
+        node.meta["val"] = beside.meta["val"].fake_mode.from_tensor(self.state_dict[name], static_shapes=True)
         self.specs[node] = InputSpec(InputKind.PARAMETER, TensorArgument(node.name), name)
-        return node
-
-    def call(self, user: Node, op: Any, *args: Any) -> Node:
-        node: Node = self.graph.call_function(op, args)
-        node.meta = {
-            key: user.meta[key] for key in ("nn_module_stack", "stack_trace", "torch_fn") if key in user.meta
-        }
-        with user.meta["val"].fake_mode:
-            node.meta["val"] = op(*torch.fx.map_arg(args, lambda source: source.meta["val"]))
         return node
 
     def per_token(self, user: Node, x: Any) -> Node:

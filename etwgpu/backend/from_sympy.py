@@ -1,11 +1,9 @@
-"""torch's ops, types and symbolic sizes in our terms."""
+"""torch's types and symbolic sizes in our terms."""
 
 import functools
 import math
-import re
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from pathlib import PureWindowsPath
 from typing import Any, cast
 
 import sympy
@@ -32,50 +30,6 @@ _FOLDS: Mapping[str, Callable[[Size, Size], Size]] = {
     "Min": sym.min,
 }
 _declared: weakref.WeakKeyDictionary[Any, dict[Any, int]] = weakref.WeakKeyDictionary()
-
-
-def op_name(target: Any) -> str:
-    """`aten.add.Tensor` for an ATen or edge op, and a bare name like `floordiv` for the rest."""
-    schema = getattr(target, "_schema", None)
-    if schema is None:
-        return str(getattr(target, "__name__", target))
-    return f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
-
-
-def unwrapped(node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
-    """The op of `node` and its arguments. Tracing wraps a custom op that changes an argument.
-
-    The wrapper's results are the op's own, and then the changed tensors. A lowering gives the same.
-    """
-    name, given = op_name(node.target), dict(node.kwargs)
-    if not name.startswith("auto_functionalized"):
-        return name, node.args, given
-    op: Any = node.args[0]
-    bases: Any = given.pop("_all_bases", ())
-    for number, argument in enumerate(a for a in op._schema.arguments if bases and a.is_write):
-        if given.pop(f"_{argument.name}_base_index", None) != number:
-            return name, node.args, dict(node.kwargs)
-        given.pop(f"_{argument.name}_alias", None)
-        given[argument.name] = bases[number]
-    if any(key.startswith("_") for key in given):  # It changes only a view of a tensor.
-        return name, node.args, dict(node.kwargs)
-    return (
-        op_name(op),
-        tuple(given.pop(a.name, a.default_value) for a in op._schema.arguments if not a.kwarg_only),
-        given,
-    )
-
-
-def origin(node: Node) -> tuple[str, str]:
-    """The path of the module that made `node`, and the innermost line that is not torch's own."""
-    stack = list((node.meta.get("nn_module_stack") or {}).values())
-    frames = re.findall(
-        r'File "([^"]*)", line (\d+).*(?:\n +(?!File )(.*))?', node.meta.get("stack_trace") or ""
-    )
-    own = [frame for frame in frames if not re.search(r"[/\\](torch[/\\]|exporter.py)", frame[0])]
-    # The directory is dropped because it would tell whoever gets the file about the exporter's machine.
-    lines = [f"{PureWindowsPath(path).name}:{line}: {code.strip()}" for path, line, code in own]
-    return str(stack[-1][0]) if stack else "", lines[-1] if lines else ""
 
 
 def dimensions(values: Iterable[Any]) -> list[Any]:

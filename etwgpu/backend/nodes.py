@@ -1,0 +1,87 @@
+"""What an fx node calls, and where it came from."""
+
+import re
+from collections.abc import Iterator
+from pathlib import PureWindowsPath
+from typing import Any
+
+from torch.fx import Graph, GraphModule, Node
+
+# The ops of stand_ins.py, by the ATen ops that they mean.
+_MEANINGS = {
+    "etwgpu.slice_copy.default": "aten.slice_copy.Tensor",
+    "etwgpu.slice_scatter.default": "aten.slice_scatter.default",
+    "etwgpu.select_copy.default": "aten.select_copy.int",
+    "etwgpu.select_scatter.default": "aten.select_scatter.default",
+    "etwgpu.position.default": "sym_min",
+}
+
+
+def op_name(target: Any) -> str:
+    """`aten.add.Tensor` for an ATen or edge op, and a bare name like `floordiv` for the rest."""
+    schema = getattr(target, "_schema", None)
+    if schema is None:
+        return str(getattr(target, "__name__", target))
+    name = f"{schema.name.replace('::', '.')}.{schema.overload_name or 'default'}"
+    return _MEANINGS.get(name, name)
+
+
+def unwrapped(node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
+    """The op of `node` and its arguments. Tracing wraps a custom op that changes an argument.
+
+    The wrapper's results are the op's own, and then the changed tensors. A lowering gives the same.
+    """
+    name, given = op_name(node.target), dict(node.kwargs)
+    if not name.startswith("auto_functionalized"):
+        return name, node.args, given
+    op: Any = node.args[0]
+    bases: Any = given.pop("_all_bases", ())
+    for number, argument in enumerate(a for a in op._schema.arguments if bases and a.is_write):
+        if given.pop(f"_{argument.name}_base_index", None) != number:
+            return name, node.args, dict(node.kwargs)
+        given.pop(f"_{argument.name}_alias", None)
+        given[argument.name] = bases[number]
+    if any(key.startswith("_") for key in given):  # It changes only a view of a tensor.
+        return name, node.args, dict(node.kwargs)
+    return (
+        op_name(op),
+        tuple(given.pop(a.name, a.default_value) for a in op._schema.arguments if not a.kwarg_only),
+        given,
+    )
+
+
+def arguments(node: Node) -> dict[str, Any]:
+    """The arguments that `node` gives an ATen op, by name."""
+    schema = getattr(node.target, "_schema", None)
+    names = [argument.name for argument in schema.arguments] if schema else []
+    return {**dict(zip(names, node.args)), **node.kwargs}
+
+
+def origin(node: Node) -> tuple[str, str]:
+    """The path of the module that made `node`, and the innermost line that is not torch's own."""
+    stack = list((node.meta.get("nn_module_stack") or {}).values())
+    frames = re.findall(
+        r'File "([^"]*)", line (\d+).*(?:\n +(?!File )(.*))?', node.meta.get("stack_trace") or ""
+    )
+    own = [frame for frame in frames if not re.search(r"[/\\](torch[/\\]|exporter.py)", frame[0])]
+    # The directory is dropped because it would tell whoever gets the file about the exporter's machine.
+    lines = [f"{PureWindowsPath(path).name}:{line}: {code.strip()}" for path, line, code in own]
+    return str(stack[-1][0]) if stack else "", lines[-1] if lines else ""
+
+
+def located(node: Node) -> str:
+    """The start of a message about `node`: the model's own line, where it is known."""
+    line = origin(node)[1]
+    return f"{line}\n" if line else ""
+
+
+def graphs(module: GraphModule) -> Iterator[Graph]:
+    """The module's graph, and those of its branches and loop bodies."""
+    yield module.graph
+    for child in module.children():
+        if isinstance(child, GraphModule):
+            yield from graphs(child)
+
+
+def calls(module: GraphModule) -> list[Node]:
+    return [node for graph in graphs(module) for node in graph.nodes if node.op == "call_function"]

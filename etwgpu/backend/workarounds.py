@@ -1,0 +1,164 @@
+"""Every patch of torch and ExecuTorch, with the releases that need it.
+
+A patch holds only inside `patched()`. Mends of the exported graph are the partitioner's.
+"""
+
+import contextlib
+import functools
+import importlib
+import importlib.metadata
+import re
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from executorch.exir import EdgeCompileConfig
+from executorch.exir.passes import MemoryPlanningPass
+from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
+from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
+from torch.export import ExportedProgram
+from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.fx.passes.infra.pass_base import PassResult
+from torch.utils import _pytree as pytree
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from etwgpu.backend.nodes import graphs
+
+# What ExecuTorch's memory plan is told of a size that has no upper bound. Our runtime never reads that plan.
+ASSUMED_BOUND = 16
+# How the name begins of the `copy_` that tracing adds for `self.buffer = value`.
+ASSIGNMENT = "copy__default"
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Replaces `module.name` by `wrap` of it, in releases of `package` from `first` to `last`."""
+
+    package: str
+    first: tuple[int, int]
+    last: tuple[int, int]
+    module: str
+    name: str
+    wrap: Callable[[Any], Any]
+
+    @property
+    def needed(self) -> bool:
+        return self.first <= _release(self.package) <= self.last
+
+
+@functools.cache
+def _release(package: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", importlib.metadata.version(package))[:2]))
+
+
+def _squeezing_lstm_states(one_layer: Any) -> Any:
+    """An LSTM is decomposed so that its last states have a dimension too many."""
+
+    def layer(inp: Any, hidden: Any, *args: Any, **kwargs: Any) -> Any:
+        out, states = one_layer(inp, hidden, *args, **kwargs)
+        return out, tuple(s.squeeze(0) if s.dim() > hidden[0].dim() else s for s in states)
+
+    return layer
+
+
+def _with_sample_sizes(dim_order_from_stride: Any) -> Any:
+    """Strides cannot be sorted if a size in them depends on data. Any size above 1 gives their order."""
+
+    def sample(stride: int | torch.SymInt) -> int:
+        if isinstance(stride, int):
+            return stride
+        expr = stride.node.expr
+        return max(int(expr.xreplace(dict.fromkeys(expr.free_symbols, ASSUMED_BOUND))), 1)
+
+    def dim_order(strides: Any) -> Any:
+        return dim_order_from_stride(
+            tuple(map(sample, strides)) if free_unbacked_symbols(strides) else strides
+        )
+
+    return dim_order
+
+
+def _allowing_assignments(verify: Any) -> Any:
+    """The node for `self.buffer = x` takes its module from `x`, which has none if it is an input."""
+
+    def verify_modules(module: GraphModule) -> None:
+        for node in module.graph.nodes:
+            if node.name.startswith(ASSIGNMENT):
+                node.meta = {"nn_module_stack": {}, **node.meta}
+        verify(module)
+
+    return verify_modules
+
+
+_PATCHES = (
+    Patch("torch", (2, 11), (2, 15), "torch.export._trace", "_verify_nn_module_stack", _allowing_assignments),
+    Patch(
+        "torch", (2, 11), (2, 13), "torch._decomp.decompositions", "one_layer_lstm", _squeezing_lstm_states
+    ),
+    # Each table of decompositions searches all ops again, which triples a small export's time.
+    Patch("torch", (2, 11), (2, 15), "torch._export.utils", "_materialize_cpp_cia_ops", functools.cache),
+    Patch("torch", (2, 11), (2, 15), "torch._export.utils", "_is_preservable_cia_op", functools.cache),
+    Patch(
+        "executorch", (1, 5), (1, 6), "executorch.exir.tensor", "dim_order_from_stride", _with_sample_sizes
+    ),
+)
+# Patches are global, and torch's tracing is not safe between threads in any case.
+_lock = threading.RLock()
+
+
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    with _lock, contextlib.ExitStack() as undo:
+        for patch in _PATCHES:
+            module = importlib.import_module(patch.module)
+            if patch.needed and hasattr(module, patch.name):
+                original = getattr(module, patch.name)
+                setattr(module, patch.name, patch.wrap(original))
+                undo.callback(setattr, module, patch.name, original)
+        yield
+
+
+def stop_verifying(program: ExportedProgram) -> None:
+    """For an edge program that has passed ExecuTorch's verifier, and now has operands of mixed dtypes."""
+    config = EdgeCompileConfig(_check_ir_validity=False)
+    program._verifiers = [EXIREdgeDialectVerifier(config, class_only=True)]
+
+
+def sizes_of_one_dynamic() -> contextlib.AbstractContextManager[Any]:
+    """Without this, torch fixes every dimension that has the size 1 in the example."""
+    return torch.fx.experimental._config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined, no-any-return]
+
+
+class UpperBounds(ConstraintBasedSymShapeEvalPass):  # type: ignore[misc]
+    """ExecuTorch 1.5 and 1.6 refuse a size that depends on data and has no bound."""
+
+    def call(self, graph_module: GraphModule) -> Any:
+        specs = [node.meta.get("spec") for graph in graphs(graph_module) for node in graph.nodes]
+        for spec in pytree.tree_leaves(specs):
+            for size in getattr(spec, "shape", ()):
+                if isinstance(size, torch.SymInt):
+                    _bound(size)
+        return super().call(graph_module)
+
+
+def _bound(size: Any) -> None:
+    ranges = size.node.shape_env.var_to_range
+    for symbol in free_unbacked_symbols(size):
+        if ranges[symbol].upper > 2**31:
+            least = max(ranges[symbol].lower, 0)
+            ranges[symbol] = ValueRanges(least, least + ASSUMED_BOUND)
+
+
+class MemoryPlanning(MemoryPlanningPass):  # type: ignore[misc]
+    """In ExecuTorch 1.5 and 1.6, the check of a finished plan fails if a method returns no tensor."""
+
+    def run(self, module: GraphModule, *args: Any) -> Any:
+        try:
+            return super().run(module, *args)
+        except AssertionError as error:
+            if "graph_output_allocated not set" not in str(error):
+                raise
+            return PassResult(module, True)

@@ -1,0 +1,98 @@
+"""Keeps the dimensions that a user declared dynamic from being fixed by tracing, or says that they were."""
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch.export import AdditionalInputs, Dim, ExportedProgram, ShapesCollection
+from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
+from torch.export.graph_signature import InputKind
+from torch.utils import _pytree as pytree
+
+from etwgpu.backend import workarounds
+from etwgpu.backend.from_sympy import dimensions
+from etwgpu.errors import ExportError
+
+
+class Declared(NamedTuple):
+    """Dimension `dim` of the flattened argument at `position`, and its size in the example."""
+
+    name: str
+    position: int
+    dim: int
+    size: int
+
+
+def declared(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Declared]:
+    if not dynamic_shapes or isinstance(dynamic_shapes, AdditionalInputs):
+        return []
+    positions = {id(leaf): position for position, leaf in enumerate(pytree.tree_leaves((args, kwargs)))}
+    found = []
+
+    def visit(path: Any, value: Any, dims: Any) -> None:
+        if not isinstance(value, torch.Tensor) or dims is None:
+            return
+        name = ".".join(str(key).strip(".[]'") for key in path)
+        for dim, how in dims.items() if isinstance(dims, dict) else enumerate(dims):
+            if not isinstance(how, int | None) and getattr(how, "type", None) != Dim.STATIC.type:
+                found.append(Declared(name, positions[id(value)], dim, value.shape[dim]))
+
+    # torch.export says what is wrong with arguments or shapes that do not fit.
+    with contextlib.suppress(Exception):
+        if isinstance(dynamic_shapes, ShapesCollection):
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
+        named = _combine_args(module, args, kwargs)
+        if not isinstance(dynamic_shapes, dict):
+            dynamic_shapes = dict(zip(named, dynamic_shapes, strict=True))
+        _tree_map_with_path(visit, named, {name: dynamic_shapes[name] for name in named}, tree_name="inputs")
+    return found
+
+
+def trace_keeping(trace: Callable[[], ExportedProgram], dims: list[Declared]) -> ExportedProgram:
+    """The result of `trace`, with as many of `dims` dynamic as can be."""
+    general = None
+    if any(dim.size == 1 for dim in dims):
+        with contextlib.suppress(ExportError), workarounds.sizes_of_one_dynamic():
+            general = trace()
+    try:
+        program = trace()
+    except ExportError:
+        if general is None:
+            raise
+        program = general
+    # Where the model depends on a size being 1, as `squeeze()` does, only the usual trace is right.
+    if general is not None and _example_shapes(general) == _example_shapes(program):
+        program = general
+
+    specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
+    values = [node.meta["val"] for node, spec in specs if spec.kind == InputKind.USER_INPUT]
+    fixed = [dim for dim in dims if not _is_dynamic(values[dim.position].shape[dim.dim])]
+    if fixed:
+        which = ", ".join(f"dimension {dim.dim} of {dim.name} at {dim.size}" for dim in fixed)
+        why = "the model takes no other size, or its code depends on that one"
+        if any(dim.size < 2 for dim in fixed):
+            why += ". An example with a size of 2 or more may keep it dynamic"
+        warnings.warn(f"Tracing fixed {which}, though it was declared dynamic: {why}.", stacklevel=5)
+    return program
+
+
+def has_dynamic_one(program: ExportedProgram) -> bool:
+    """Whether it was traced under `workarounds.sizes_of_one_dynamic`."""
+    values = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
+    sizes = dimensions(value for value in values if isinstance(value, torch.Tensor))
+    return any(_is_dynamic(size) and size.node.hint == 1 for size in sizes)
+
+
+def _is_dynamic(size: int | torch.SymInt) -> bool:
+    return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
+
+
+def _example_shapes(program: ExportedProgram) -> list[list[int | None]]:
+    results = [node.meta.get("val") for node in program.graph.output_node().all_input_nodes]
+    return [
+        [size.node.hint if isinstance(size, torch.SymInt) else size for size in result.shape]
+        for result in results
+        if isinstance(result, torch.Tensor)
+    ]
