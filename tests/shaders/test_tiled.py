@@ -10,7 +10,7 @@ from etwgpu.shaders.kernels.matmul import tiles
 from etwgpu.shaders.kernels.matmul.tiles import Tile
 from etwgpu.shaders.wgsl.routine import PACKED_DOT, SHADER_F16
 from tests.graphs import Sketch
-from tests.shaders.running import check_calls, runner_for, small
+from tests.shaders.running import check_calls, int4_weight, runner_for, small
 
 # Whether each operand is k-major.
 LAYOUTS = list(itertools.product((True, False), repeat=2))
@@ -147,6 +147,18 @@ def test_no_route_overflows_at_any_depth():
     for m, k in ((8, 64), (1, 513), (5, 1), (4, 40_000), (9, 40_000)):
         a, b = (256 * (2 * random.integers(0, 2, shape) - 1).astype("f") for shape in ((m, k), (k, 8)))
         np.testing.assert_array_equal(*runner.run([a, b]), a @ b)
+
+
+def test_an_overflow_is_mended_in_batches_and_behind_quantized_weights():
+    g = Sketch()
+    weight, values = int4_weight(g, np.random.default_rng(1), 36, 256)
+    x, y = g.input(3, 9, 256), g.input(3, 256, 5)
+    runner = runner_for(g, g("linear", x, weight), g("bmm", x, y), precision="f16")
+    check_calls(
+        runner,
+        lambda random: [small(random, 3, 9, 256) * 2**15, small(random, 3, 256, 5) * 4],
+        lambda x, y: [x @ values.T, x @ y],
+    )
 
 
 def test_infinite_operands_stay_infinite_in_float16():

@@ -199,7 +199,7 @@ class Code(Statements):
     def _pack(self, node: Expr) -> str:
         args = self._operands(node)
         if node.detail is DType.float16 and len(args) == 2:
-            # The terms of a float16 product, which must be in range anyway.
+            # The terms of a float16 product. WGSL leaves open what becomes of one that is out of range.
             return self.let(f"pack2x16float(vec2f({', '.join(args)}))")
         return self.let(self._packed(args, node.detail))
 

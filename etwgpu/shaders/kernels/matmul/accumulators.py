@@ -239,25 +239,26 @@ class HalfPairs(ThreadSums):
         ):
             code.line(f"var sum = {totals[0]}.x;")
             with code.block(f"if (!{is_finite}(sum))"):
-                self._sum_in_float32(f"turn / {tile.tn}", f"turn % {tile.tn}")
+                code.line(f"let i = turn / {tile.tn};")
+                code.line(f"let j = turn % {tile.tn};")
+                self._sum_in_float32()
             for total, following in zip(totals, [*(f"{total}.x" for total in totals[1:]), "sum"]):
                 code.line(f"{total} = vec4f({total}.yzw, {following});")
 
-    def _sum_in_float32(self, i: str, j: str) -> None:
+    def _sum_in_float32(self) -> None:
         """Sets `sum` to this slice's share of the thread's sum `(i, j)`, straight from the loaders."""
         code, tile = self.code, self.tile
         a, b = self.loaders
-        row = f"first_a + y * 4 + {i} / 4 * {4 * tile.threads_down} + {i} % 4"
-        column = f"first_b + x * 4 + {j} / 4 * {4 * tile.threads_across} + {j} % 4"
+        row = f"first_a + y * 4 + i / 4 * {4 * tile.threads_down} + i % 4"
+        column = f"first_b + x * 4 + j / 4 * {4 * tile.threads_across} + j % 4"
         code.line(f"let row = min({row}, {code.module.size(a.rows - 1)});")
         code.line(f"let column = min({column}, {code.module.size(b.rows - 1)});")
         code.line("sum = 0.0;")
         with code.loop("quad", f"start * {tile.quads} + slice", f"stop * {tile.quads}", tile.sliced_k):
-            step, term = f"quad / {tile.quads}", f"quad % {tile.quads}"
-            code.line(f"let left = {a.words('row', step, term)};")
-            code.line(f"let right = {b.words('column', step, term)};")
-            for k in range(4):
-                code.line(f"sum += dot(unpack2x16float(left[{k}]), unpack2x16float(right[{k}]));")
+            step_and_term = f"quad / {tile.quads}, quad % {tile.quads}"
+            code.line(f"let left = {a.declare_unrounded()}(batch, row, {step_and_term});")
+            code.line(f"let right = {b.declare_unrounded()}(batch, column, {step_and_term});")
+            code.line("sum += dot(left[0], right[0]) + dot(left[1], right[1]);")
 
     def iterations(self, steps: Size) -> Size:
         each_sum = steps * (self.tile.quads // self.tile.sliced_k) + 2

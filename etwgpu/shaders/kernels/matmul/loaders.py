@@ -49,9 +49,10 @@ class Loader:
             "step": step_count(root, tile, term_type),
             "term": tile.quads if self.k_major else tile.k,
         }
-        load = self._function(module)
-        words = self._words(job, root, tile, term_type, load.indices)
-        self._declare(load, words)
+        self._module = module
+        load = self._function()
+        self._terms = self._terms_of_words(job, root, tile, term_type, load.indices)
+        self._declare(load, [word(terms, term_type) for terms in self._terms])
 
     def load(self, line: str, step: str, term: str) -> str:
         """A value of `held_type`."""
@@ -64,7 +65,16 @@ class Loader:
         """Both at once."""
         return self.unpack(line, step, term, self.load(line, step, term))
 
-    def _words(self, job: Job, root: Matmul, tile: Tile, term_type: DType, indices: Index) -> list[Expr]:
+    def declare_unrounded(self) -> str:
+        """A function with the indices of `load` that gives the terms of four float16 words in float32."""
+        code = self._function()
+        terms = code.values([term for terms in self._terms for term in terms])
+        code.line(f"return mat2x4f({', '.join(terms)});")
+        return code.declare(f"unrounded_{self.name}", "mat2x4f")
+
+    def _terms_of_words(
+        self, job: Job, root: Matmul, tile: Tile, term_type: DType, indices: Index
+    ) -> list[list[Expr]]:
         batch, line, step, term = indices
         at = shapes.unflatten(batch, root.shape[:-2])
         per_word = 4 // term_type.itemsize
@@ -77,7 +87,7 @@ class Loader:
         for n in range(4):
             row, position = (line, term * 4 + n) if self.k_major else (line * 4 + n, term)
             first = (step * tile.k + position) * per_word
-            words.append(word([element(row, first + k) for k in range(per_word)], term_type))
+            words.append([element(row, first + k) for k in range(per_word)])
         return words
 
     def _declare(self, load: Function, words: list[Expr]) -> None:
@@ -92,17 +102,17 @@ class Loader:
         if 0 < len(raw) < 4 and not load.loads_in_blocks:
             self.held_type = f"array<u32, {len(raw)}>"
             load.line(f"return {self.held_type}({', '.join(raw)});")
-            unpack = self._function(load.module, f"held: {self.held_type}", held=held)
+            unpack = self._function(f"held: {self.held_type}", held=held)
             unpack.line(f"return vec4u({', '.join(unpack.values(words))});")
         else:
             self.held_type = "vec4u"
             load.line(f"return {result};")
-            unpack = self._function(load.module, "held: vec4u")
+            unpack = self._function("held: vec4u")
             unpack.line("return held;")
         self._load = load.declare(f"load_{self.name}", self.held_type)
         self._unpack = unpack.declare(f"unpack_{self.name}", "vec4u")
 
-    def _function(self, module: Module, *values: str, held: dict[Load, str] | None = None) -> Function:
-        function = Function(module, self._extents, values, held)
+    def _function(self, *values: str, held: dict[Load, str] | None = None) -> Function:
+        function = Function(self._module, self._extents, values, held)
         function.loop_index("step", self._extents["step"])
         return function
