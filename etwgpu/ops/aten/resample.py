@@ -5,7 +5,6 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from typing import TypeAlias
 
 from etwgpu.errors import Unsupported
@@ -18,6 +17,8 @@ from etwgpu.ops.blocks.loops import over
 from etwgpu.ops.blocks.reduce import reduce
 from etwgpu.ops.registry import lowers
 
+# The largest sum of the output's height and width that eager counts as a small image.
+SMALL_IMAGE = 128
 # The positions that one output reads along one dimension, each with its weight.
 Taps: TypeAlias = list[tuple[Size | Expr, Expr | float]]
 
@@ -70,10 +71,17 @@ class Stretch:
     def center(self, out: Size) -> Expr:
         return self.step * out if self.align_corners else self.step * (expr.of(out, F32) + 0.5) - 0.5
 
-    def nearest(self, out: Size) -> Taps:
-        if self.length == self.size or self.length == 2 * self.size:
-            return [(out if self.length == self.size else out // 2, 1)]
-        return [(_clamp((self.step * out).to(I32), self.size - 1), 1)]
+    def nearest(self, out: Size, by_size: Size = 0) -> Taps:
+        """Where `by_size` holds, an equal or a doubled size overrules the factor."""
+        same, doubled = sym.eq(self.length, self.size), sym.eq(self.length, 2 * self.size)
+        # Without a factor, the step is 1 or 1/2 there anyway.
+        overruled = (same + doubled) * (by_size if self.factor else 1)
+        if overruled == 1:
+            return [(sym.where(same, out, out // 2), 1)]
+        at = (self.step * out).to(I32)
+        if self.factor:
+            at = expr.select(overruled, expr.of(sym.where(same, out, out // 2), I32), at)
+        return [(_clamp(at, self.size - 1), 1)]
 
     def nearest_exact(self, out: Size) -> Taps:
         return [(_clamp((self.step * (expr.of(out, F32) + 0.5)).to(I32), self.size - 1), 1)]
@@ -91,16 +99,7 @@ class Stretch:
 
 def _scaled(size: Size, factor: float) -> Size:
     """`floor(size * factor)` as float64 computes it, where 100 * 0.29 is just below 29."""
-    if isinstance(size, int):
-        return math.floor(size * factor)
-    ratio = Fraction(factor).limit_denominator(1 << 20)
-    top, deficit = size * ratio.numerator, 1 - Fraction(factor) / ratio
-    whole = top // ratio.denominator
-    if deficit <= Fraction(1, 2**54):
-        return whole
-    # A whole product is missed where the deficit is above half a unit in its last place.
-    missed = ((whole > int(2 ** (e - 53) / deficit)) * (whole <= 2 ** (e + 1)) for e in range(24))
-    return whole - sym.eq(top % ratio.denominator, 0) * sym.total(missed)
+    return sym.through_floats(f"$0 {float(factor)!r} mul floor", size)
 
 
 def _stretches(
@@ -136,7 +135,11 @@ def _names(*ops: str) -> list[str]:
 
 @lowers(*_names(*(f"upsample_nearest{rank}d" for rank in (1, 2, 3))), whole=True)
 def nearest(x: Tensor, output_size: list[Size] | None, *scales: list[float] | float | None) -> Tensor:
-    return _interpolate(x, _stretches(x, output_size, False, scales), Stretch.nearest)
+    """Limit: where `scale_factor` leaves a size equal or doubled, it samples as for a contiguous input."""
+    axes = _stretches(x, output_size, False, scales)
+    # Eager has two kernels, and only the one for small images looks at the sizes before the factor.
+    by_size = axes[0].length + axes[1].length <= SMALL_IMAGE if len(axes) == 2 else 0
+    return _interpolate(x, axes, functools.partial(Stretch.nearest, by_size=by_size))
 
 
 @lowers(*_names(*(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3))), whole=True)

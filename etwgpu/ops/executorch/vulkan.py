@@ -8,10 +8,11 @@ from etwgpu.ir.promotion import F32, I64
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Tensor, build, where
 from etwgpu.ops.aten import norms
+from etwgpu.ops.aten.activations import silu
 from etwgpu.ops.aten.conv import convolution
 from etwgpu.ops.blocks.attend import attend
 from etwgpu.ops.blocks.reduce import item, matmul, reduce
-from etwgpu.ops.registry import lowers
+from etwgpu.ops.registry import elementwise, lowers
 
 
 @lowers("et_vk.prepack.default")
@@ -25,6 +26,11 @@ def conv_with_clamp(x: Tensor, *rest: Any) -> Tensor:
     result = convolution(x, *arguments)
     result = result if least is None else result.call("max", least)
     return (result if most is None else result.call("min", most)).to(x.dtype)
+
+
+@elementwise("et_vk.swiglu.default")
+def swiglu(gate: Expr, up: Expr) -> Expr:
+    return silu(gate) * up
 
 
 @lowers("et_vk.rms_norm.default")

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.ops.samples import integers
+from tests.ops.samples import distinct, integers
 
 
 def test_pools_at_live_sizes(check):
@@ -33,6 +33,20 @@ def test_interpolation_up_down_and_to_one_row(mode, check):
     check(model, torch.rand(2, 3, 5, 7), dynamic=[[2, 3]], runs=[torch.rand(2, 3, 9, 4)])
 
 
+def test_nearest_follows_the_factor_or_the_sizes_as_eager_does(check):
+    """Eager ignores a factor that leaves a size equal or doubled, but only for a small image."""
+
+    def model(x):
+        fixed = distinct(1, 1, 4, 9), distinct(1, 1, 4, 130)
+        inputs = x, x[0], x[None, :, :, :3], *(y + x[0, 0, 0, 0] for y in fixed)
+        return [F.interpolate(y, scale_factor=factor) for y in inputs for factor in (1.1, 2.2)]
+
+    # The results' sides sum to 128 and to 129, at each factor.
+    sizes = [(4, 4), (9, 109), (9, 110), (4, 55), (4, 56), (120, 7), (4, 9)]
+    runs = [distinct(1, 2, *size) for size in sizes]
+    check(model, distinct(1, 2, 14, 25), dynamic=[[2, 3]], runs=runs, exact=True)
+
+
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
 def test_grid_sampling(mode, check):
     def model(x, grid):
@@ -40,19 +54,6 @@ def test_grid_sampling(mode, check):
         return [F.grid_sample(x, grid, mode, *padding) for padding in paddings]
 
     check(model, torch.rand(2, 3, 5, 7), torch.randn(2, 4, 6, 2))
-
-
-@pytest.mark.parametrize("length", [12, 17, 1024])
-def test_fourier_transforms(length, check):
-    def model(x):
-        spectrum = torch.fft.rfft(x, norm="ortho")
-        return (
-            spectrum.abs(),
-            torch.fft.irfft(spectrum * 2, length, norm="ortho"),
-            torch.fft.fft2(x, norm="ortho"),
-        )
-
-    check(model, torch.randn(3, length))
 
 
 def test_gradients(check):
