@@ -1,13 +1,17 @@
 """From tokens to tokens."""
 
+import contextlib
 import itertools
 import math
+import operator
+import threading
 import time
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from etwgpu.errors import InputError, Unsupported
 from etwgpu.ir import sym
@@ -56,10 +60,14 @@ class Decoder:
 
     Positions come from here. So a row of the cache past the known tokens is never read before it is
     written again, and a step that was submitted in vain leaves no trace.
+
+    The cache belongs to the latest generation. Threads take turns at a prefill or a step, and a generation
+    that has lost the cache, to another or to any other use of the program, raises.
     """
 
     def __init__(self, program: Program) -> None:
-        self.program, self.speed = program, Speed()
+        self.program = program
+        self.speed = Speed()
         self._base = program.method().sole_executable
         graph = self._base.graph
         kinds = [spec.type for spec in graph.inputs if isinstance(spec.type, TensorType)]
@@ -69,7 +77,7 @@ class Decoder:
                 "This file is no language model: it must take tokens and positions, and keep a cache."
             )
         self._tokens, self._positions = sorted(kinds, key=lambda kind: -len(kind.shape))
-        self._order = 1 if kinds[0] is self._tokens else -1
+        self._tokens_first = kinds[0] is self._tokens
         declared = "get_max_context_len" in program.method_names
         self.context = int(program.method("get_max_context_len")() if declared else max(caches[0][1:3]))
         length = self._tokens.shape[1]
@@ -79,22 +87,28 @@ class Decoder:
             )
         self.chunk = min(sym.high(length), MAX_CHUNK)
         self._samplers: dict[int, GraphRunner] = {}
+        self._lock = threading.RLock()
+        # The tokens in the cache, for as long as the program's state has this version.
         self._cached: list[int] = []
-        self._turn = 0
+        self._version = program.state_version
+        self._latest_generation = 0
 
     def executable(self, sampling: Sampling) -> GraphRunner:
         """The model with the sampler as its last op."""
-        base, top_k = self._base, 1 if sampling.temperature < 1e-6 else sampling.top_k
-        if top_k not in self._samplers:
-            while len(self._samplers) > 1:
-                self._samplers.pop(next(iter(self._samplers))).close()
-            graph = _with_sampler(base.graph, top_k, self._tokens.dtype)
-            self._samplers[top_k] = self.program.extra_executable(graph)
-        return self._samplers[top_k]
+        top_k = 1 if sampling.temperature < 1e-6 else sampling.top_k
+        with self._lock:
+            if top_k not in self._samplers:
+                while len(self._samplers) > 1:
+                    self._samplers.pop(next(iter(self._samplers))).close()
+                graph = _with_sampler(self._base.graph, top_k, self._tokens.dtype)
+                self._samplers[top_k] = self.program.extra_executable(graph)
+            return self._samplers[top_k]
 
     def forget(self) -> None:
-        """Use no earlier tokens again. Call it after anything else has run the program."""
-        self._cached = []
+        """Use no earlier tokens again. A generation that is under way ends with an error."""
+        with self._lock:
+            self._cached = []
+            self._latest_generation += 1
 
     def generate(
         self,
@@ -104,59 +118,125 @@ class Decoder:
         ends: Collection[int] = (),
     ) -> Iterator[int]:
         """The tokens after `prompt`, up to one of `ends`. A known start of the prompt costs nothing."""
-        prompt = list(map(int, prompt))
-        if not prompt:
+        tokens = _token_ids(prompt, self._tokens.dtype)
+        if not tokens:
             raise InputError("The prompt is empty.")
-        if len(prompt) > self.context:
+        if len(tokens) > self.context:
             raise InputError(
-                f"The prompt has {len(prompt)} tokens, but the context holds {self.context}. "
+                f"The prompt has {len(tokens)} tokens, but the context holds {self.context}. "
                 "Shorten it, or export with a larger context."
             )
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"max_tokens is {max_tokens}, but must be 1 or more.")
-        return self._generate(prompt, sampling, max_tokens or self.context + 1, ends)
+        return self._generate(tokens, sampling, max_tokens, ends)
 
     def _generate(
-        self, prompt: list[int], sampling: Sampling, most: int, ends: Collection[int]
+        self, prompt: list[int], sampling: Sampling, max_tokens: int | None, ends: Collection[int]
     ) -> Iterator[int]:
-        executable, random = (
-            self.executable(sampling),
-            np.random.default_rng(sampling.seed and abs(sampling.seed)),
-        )
-        executable.prepare()
-        self._turn = turn = self._turn + 1
-
-        def start(tokens: Any, position: int, uniform: float) -> Pending:
-            count = 1 if self._positions.shape == (1,) else tokens.shape[1]
-            positions = np.arange(position, position + count, dtype=self._positions.dtype.numpy)
-            settings = np.array([sampling.temperature, sampling.top_p, uniform], np.float32)
-            return executable.start([*[tokens, positions][:: self._order], settings], keep=True)
-
-        same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(self._cached, prompt[:-1]))
-        known = self._cached = [token for token, _ in same]
-        self.speed = speed = Speed(len(prompt) - len(known))
-        began, uniform = time.perf_counter(), random.random(dtype=np.float32)
-        for first in range(len(known), len(prompt), self.chunk):
-            piece = prompt[first : first + self.chunk]
-            current = start(np.array([piece], self._tokens.dtype.numpy), first, uniform)
-            current.result()
-            known += piece
-        speed.prompt_seconds, began = time.perf_counter() - began, time.perf_counter()
-        for position in itertools.count(len(prompt)):
-            stop = "max_tokens" if speed.tokens + 1 == most else "full context" * (position == self.context)
-            following = None if stop else start(current.kept[0], position, random.random(dtype=np.float32))
-            token = int(np.asarray(current.result()[0]).item())
-            if token in ends:
-                speed.stop = "end of text"
-                return
-            known += [token] * (following is not None)
-            speed.tokens, speed.seconds, speed.stop = speed.tokens + 1, time.perf_counter() - began, stop
+        random = np.random.default_rng(None if sampling.seed is None else abs(sampling.seed))
+        # The first token belongs to the prefill's turn, so every generation gets at least that far.
+        with self._turn():
+            runner = self.executable(sampling)
+            runner.prepare()
+            number = self._take_over(prompt)
+            self.speed = speed = Speed(len(prompt) - len(self._cached))
+            began = time.perf_counter()
+            current = self._prefill(runner, prompt, _settings(sampling, random))
+            speed.prompt_seconds = time.perf_counter() - began
+            began = time.perf_counter()
+            stop = self._stop_reason(1, max_tokens)
+            token, following = self._step(runner, current, None if stop else _settings(sampling, random))
+        while token not in ends:
+            speed.tokens += 1
+            speed.seconds = time.perf_counter() - began
+            speed.stop = stop
             yield token
             if following is None:
                 return
-            if turn != self._turn:
-                raise InputError("A later generation has taken over the cache. Start this one again.")
-            current = following
+            with self._lock:
+                if number != self._latest_generation:
+                    raise InputError("A later generation has taken over the cache. Start this one again.")
+                with self._turn():
+                    self._cached.append(token)
+                    stop = self._stop_reason(speed.tokens + 1, max_tokens)
+                    settings = None if stop else _settings(sampling, random)
+                    token, following = self._step(runner, following, settings)
+        speed.stop = "end of text"
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Sole use of the cache. Whatever fails may have left any row half written."""
+        with self._lock:
+            try:
+                yield
+            except BaseException:
+                self.forget()
+                raise
+
+    def _take_over(self, prompt: list[int]) -> int:
+        """Keeps what the cache holds of the prompt's start, and gives the new generation's number."""
+        version = self.program.state_version
+        cached = self._cached if version == self._version else []
+        same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(cached, prompt[:-1]))
+        self._cached = [token for token, _ in same]
+        self._version = version
+        self._latest_generation += 1
+        return self._latest_generation
+
+    def _prefill(self, runner: GraphRunner, prompt: list[int], settings: NDArray[np.float32]) -> Pending:
+        """Reads the rest of the prompt, which has at least one token."""
+        while True:
+            piece = prompt[len(self._cached) : len(self._cached) + self.chunk]
+            pending = self._start(runner, np.array([piece], self._tokens.dtype.numpy), settings)
+            pending.result()
+            self._cached += piece
+            if len(self._cached) == len(prompt):
+                return pending
+
+    def _step(
+        self, runner: GraphRunner, current: Pending, settings: NDArray[np.float32] | None
+    ) -> tuple[int, Pending | None]:
+        """The token of `current`. With `settings`, the step that reads it is submitted before it is known."""
+        following = None if settings is None else self._start(runner, current.kept[0], settings)
+        token = int(np.asarray(current.result()[0]).item())
+        # Checked last, since another thread may use the program at any time.
+        if self.program.state_version != self._version:
+            raise InputError("The program was reset or called during this generation. Start it again.")
+        return token, following
+
+    def _start(self, runner: GraphRunner, tokens: Any, settings: NDArray[np.float32]) -> Pending:
+        """Submits `tokens` at the position after the cached ones."""
+        first = len(self._cached)
+        count = 1 if self._positions.shape == (1,) else tokens.shape[1]
+        positions = np.arange(first, first + count, dtype=self._positions.dtype.numpy)
+        inputs = [tokens, positions] if self._tokens_first else [positions, tokens]
+        return runner.start([*inputs, settings], keep=True)
+
+    def _stop_reason(self, made: int, max_tokens: int | None) -> str:
+        """Why token number `made` is the last, if it is."""
+        if made == max_tokens:
+            return "max_tokens"
+        if len(self._cached) == self.context:
+            return "full context"
+        return ""
+
+
+def _token_ids(prompt: Sequence[int], dtype: DType) -> list[int]:
+    if isinstance(prompt, str) or any(np.ndim(token) for token in prompt):
+        raise InputError("The prompt must be one flat list of token ids. Generate for one prompt at a time.")
+    try:
+        tokens = [operator.index(token) for token in prompt]
+    except TypeError as error:
+        raise InputError(f"The prompt must hold token ids, which are whole numbers: {error}.") from None
+    for token in tokens:
+        if not 0 <= token <= np.iinfo(dtype.numpy).max:
+            raise InputError(f"The token id {token} is out of range.")
+    return tokens
+
+
+def _settings(sampling: Sampling, random: np.random.Generator) -> NDArray[np.float32]:
+    """The sampler's input for one token."""
+    return np.array([sampling.temperature, sampling.top_p, random.random(dtype=np.float32)], np.float32)
 
 
 def _with_sampler(graph: Graph, top_k: int, dtype: DType) -> Graph:

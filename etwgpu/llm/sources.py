@@ -15,14 +15,14 @@ from etwgpu.runtime.plan_cache import cache_dir
 FILE = "model.pte"
 DEFAULT_CONTEXT = 2048
 # Raise it when an export of the same model should replace those in users' caches.
-RECIPE = 1
+RECIPE = 2
 
 
 def transformers() -> Any:
     try:
         import transformers
     except ModuleNotFoundError as error:
-        raise Error("Generating text needs a tokenizer: pip install 'etwgpu[generate]'") from error
+        raise Error("Generating text needs a tokenizer: pip install tokenizers transformers") from error
     return transformers
 
 
@@ -63,11 +63,12 @@ def _export(
     say: Callable[[str], None],
 ) -> None:
     library = transformers()
-    config = pretrained(library.AutoConfig, source, "a model").get_text_config()
-    limit = getattr(config, "max_position_embeddings", None) or DEFAULT_CONTEXT
+    config = pretrained(library.AutoConfig, source, "a model")
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
     if context is not None and not 4 <= context <= limit:
         raise ExportError(f"context is {context}, but this model takes 4 to {limit}.")
     huggingface = needing_torch("etwgpu.llm.huggingface", "Exporting a language model")
+    huggingface.refuse_unsupported(config)
     tokenizer = pretrained(library.AutoTokenizer, source, "a tokenizer")
     say(f"Reading {source}")
     model = pretrained(library.AutoModelForCausalLM, source, "a causal language model", dtype="float32")

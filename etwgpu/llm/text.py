@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,7 +14,7 @@ from etwgpu.runtime.program import load
 
 
 class LanguageModel:
-    """A causal language model on the GPU.
+    """A causal language model on the GPU. It has one cache, so a new generation ends any earlier one.
 
     Args:
         source: A Hugging Face hub id, a local folder, or a .pte. The first two are exported once, and
@@ -78,9 +78,7 @@ class LanguageModel:
             # Whether a token starts with a space can depend on the one before.
             stream = DecodeStream(ids[-8:], skip_special_tokens=True)
         else:
-            text = self._conversation(
-                [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            )
+            text = self._conversation(_messages(prompt))
             ids = self.tokenizer.encode(
                 text, add_special_tokens=not self.tokenizer.chat_template, verbose=False
             )
@@ -126,3 +124,22 @@ class LanguageModel:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def _messages(prompt: str | Sequence[Mapping[str, str]]) -> list[Mapping[str, str]]:
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}]
+    if not isinstance(prompt, Iterable) or isinstance(prompt, Mapping | bytes):
+        raise InputError(
+            f"The prompt is a {type(prompt).__name__}, but must be a text or a list of messages."
+        )
+    messages = list(prompt)
+    if not messages:
+        raise InputError("The prompt is empty.")
+    for message in messages:
+        if not isinstance(message, Mapping):
+            raise InputError(
+                f"The prompt holds a {type(message).__name__} in place of a message with role and content. "
+                "Pass one text or one conversation at a time."
+            )
+    return messages

@@ -1,4 +1,6 @@
 import collections
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -17,9 +19,16 @@ from etwgpu.runtime.player.weights import WeightStore
 GREEDY, PROMPT = Sampling(), list(range(100, 130))
 
 
+@pytest.fixture(scope="module")
+def shared(llama):
+    with etwgpu.load(llama[1], lazy=True) as program:
+        yield Decoder(program)
+
+
 @pytest.fixture
-def decoder(llama, etwgpu_load):
-    return Decoder(etwgpu_load(llama[1], lazy=True))
+def decoder(shared):
+    shared.program.reset()
+    return shared
 
 
 def greedy(model, prompt, count):
@@ -34,8 +43,10 @@ def test_a_prompt_of_two_chunks_gives_eagers_tokens_until_the_context_is_full(de
 
 
 def test_a_step_is_one_submit_of_at_most_8_dispatches_a_layer_and_8_more(decoder):
+    runner = decoder.executable(GREEDY)
+    before = runner.submits
     assert len(list(decoder.generate([5], GREEDY, 10))) == 10
-    assert decoder.executable(GREEDY).submits == 10 and decoder.executable(GREEDY).dispatches <= 8 * 2 + 8
+    assert runner.submits - before == 10 and runner.dispatches <= 8 * 2 + 8 and not runner.plan.undo
 
 
 def test_a_step_past_the_end_leaves_no_trace_and_the_cache_serves_the_next_turn(decoder, llama):
@@ -57,6 +68,47 @@ def test_an_interrupted_generation_leaves_a_usable_model(decoder, llama):
         next(stale)
 
 
+@pytest.mark.parametrize(
+    "disturb",
+    [lambda program: program.reset(), lambda program: program(torch.full((1, 9), 7), torch.arange(9))],
+    ids=["a reset", "a call"],
+)
+def test_no_token_comes_from_a_cache_that_the_program_has_changed(disturb, decoder, llama):
+    expected = greedy(llama[0], PROMPT, 5)
+    assert list(decoder.generate(PROMPT, GREEDY, 5)) == expected
+    disturb(decoder.program)
+    assert list(decoder.generate(PROMPT, GREEDY, 5)) == expected
+    next(tokens := decoder.generate(PROMPT, GREEDY))
+    disturb(decoder.program)
+    with pytest.raises(etwgpu.InputError, match="reset or called during this generation"):
+        next(tokens)
+    assert list(decoder.generate(PROMPT, GREEDY, 5)) == expected
+
+
+def test_a_thread_gets_its_own_tokens_or_an_error(decoder, llama):
+    prompts = [list(range(first, first + 55)) for first in (0, 100, 200)]
+    together = threading.Barrier(len(prompts))
+
+    def answers(prompt):
+        found = []
+        for _ in range(8):
+            together.wait(60)
+            found.append(tokens := [])
+            try:
+                for token in decoder.generate(prompt, GREEDY, 4):
+                    tokens.append(token)
+            except etwgpu.InputError as error:
+                assert "later generation" in str(error)
+        return found
+
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        results = list(pool.map(answers, prompts))
+    for prompt, found in zip(prompts, results):
+        expected = greedy(llama[0], prompt, 4)
+        assert all(tokens and tokens == expected[: len(tokens)] for tokens in found)
+    assert all(max(map(len, at_once)) == 4 for at_once in zip(*results))
+
+
 def test_a_seed_repeats_the_text(decoder):
     first, again, other = (list(decoder.generate([5], Sampling(3.0, seed=seed), 12)) for seed in (1, 1, 2))
     assert first == again != other
@@ -68,6 +120,11 @@ def test_a_seed_repeats_the_text(decoder):
         ([1] * 65, {}, "has 65 tokens, but the context holds 64"),
         ([], {}, "empty"),
         ([1, 300], {}, "index 300 is out of range"),
+        ([1, -1], {}, "id -1 is out of range"),
+        ([1, 2**70], {}, "is out of range"),
+        ([[1], [2]], {}, "one prompt at a time"),
+        (torch.ones(1, 1, dtype=torch.int64), {}, "one prompt at a time"),
+        ([1.5], {}, "whole numbers"),
         ([1], {"temperature": -1}, "temperature is -1"),
         ([1], {"top_p": 0}, "top_p is 0"),
     ],

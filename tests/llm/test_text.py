@@ -3,6 +3,9 @@
 import io
 import json
 
+import pytest
+import transformers
+
 import etwgpu
 from etwgpu import cli
 
@@ -22,6 +25,28 @@ def test_a_chat_keeps_the_cache_between_turns_and_starts_anew_when_it_is_full(ch
     (out, err), first = capsys.readouterr(), chatty[1]("<u>Hi<a>", 5)
     assert out.splitlines() == [first, chatty[1](f"<u>Hi<a>{first}<u>More<a>", 5), first]
     assert "Read 11 tokens" in err and "context holds 60" in err
+
+
+def test_several_prompts_at_once_are_refused(chatty):
+    conversation = [{"role": "user", "content": "Hi"}]
+    with etwgpu.LanguageModel(chatty[0], context=60) as model:
+        for prompts in ([conversation], [conversation, conversation], ["Hi", "Hello"]):
+            with pytest.raises(etwgpu.InputError, match="one conversation at a time"):
+                model.generate(prompts)
+        for prompt in (conversation[0], None, []):
+            with pytest.raises(etwgpu.InputError, match="The prompt is"):
+                model.generate(prompt)
+        assert "".join(model.generate(conversation, max_tokens=3)) == chatty[1]("<u>Hi<a>", 3)
+
+
+@pytest.mark.parametrize(
+    ("family", "message"),
+    [("gpt_neo", "static cache"), ("whisper", "encoder-decoder"), ("t5", "encoder-decoder")],
+)
+def test_a_model_that_would_give_wrong_tokens_is_refused_by_its_config_alone(family, message, tmp_path):
+    transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(etwgpu.ExportError, match=f"{family} .*{message}"):
+        etwgpu.LanguageModel(tmp_path)
 
 
 def test_a_pte_finds_its_tokenizer_or_asks_for_it(chatty, tmp_path, capsys):
