@@ -35,7 +35,7 @@ def run(args: argparse.Namespace) -> None:
 
     def figures(kernels: list[profiler.Kernel]) -> list[str]:
         seconds = sum(kernel.seconds for kernel in kernels)
-        cells = [f"{seconds * 1e6:.1f}", f"{seconds / (found.gpu_seconds or 1):.1%}"]
+        cells = [f"{seconds * 1e6:.1f}", f"{seconds / found.gpu_seconds:.1%}" if found.gpu_seconds else "-"]
         for work, ceiling in (("traffic", ceilings.bytes_per_second), ("flops", ceilings.flops_per_second)):
             rate = sum(getattr(kernel, work) for kernel in kernels) / seconds if seconds else 0
             cells.append(f"{rate / 1e9:,.1f} {rate / ceiling:4.0%}" if rate else "-")
@@ -62,7 +62,7 @@ def run(args: argparse.Namespace) -> None:
         f"A call takes {found.call_seconds * 1e3:.3f} ms: "
         f"{found.host_seconds * 1e3:.3f} ms on the host until the "
         f"submit, and {found.gpu_seconds * 1e3:.3f} ms in {len(found.kernels)} dispatches, each timed alone",
-        *[f"These ops ran on the CPU: {', '.join(found.cpu_ops)}"] * bool(found.cpu_ops),
+        *([f"These ops ran on the CPU: {', '.join(found.cpu_ops)}"] if found.cpu_ops else []),
         "",
         common.table(by_kind, ">>>>>"),
         "",
@@ -72,4 +72,6 @@ def run(args: argparse.Namespace) -> None:
 
 def _short(names: list[str], most: int) -> str:
     shown = [name.split(".")[1] if name.startswith("aten.") else name for name in names]
-    return " ".join(shown[:most]) + f" +{len(names) - most}" * (len(names) > most)
+    if len(shown) > most:
+        shown[most:] = [f"+{len(names) - most}"]
+    return " ".join(shown)

@@ -27,9 +27,11 @@ def ceilings(device: Device) -> Ceilings:
     if "timestamp-query" not in device.features:
         raise DeviceError(f"{device.name} has no timestamp queries, which a profile needs.")
     # As much as one row of workgroups reaches, which is more than a cache holds.
-    copies, multiplies = (4096, 16) if device.target.software else (65535, 4096)
+    copies = 4096 if device.target.software else 65535
+    multiplies = 16 if device.target.software else 4096
     copies = min(copies, device.target.max_binding_bytes // (16 * THREADS))
-    nbytes, flops = copies * THREADS * 16, multiplies * THREADS * CHAINS * ROUNDS * 8
+    nbytes = copies * THREADS * 16
+    flops = multiplies * THREADS * CHAINS * ROUNDS * 8
     plan = Plan(device.target.max_binding_bytes, [Buffer("scratch", nbytes), Buffer("scratch", nbytes)])
     for name, groups in (("copy", copies), ("multiply", multiplies)):
         template = jinja2.Template(Path(__file__).with_name(f"{name}.wgsl").read_text(encoding="utf-8"))
@@ -45,6 +47,11 @@ def ceilings(device: Device) -> Ceilings:
 
     def best(label: str) -> float:
         # A clock too coarse for a dispatch reads zero.
-        return min((t.seconds for t in timings if t.dispatch.label == label and t.seconds), default=1.0)
+        readings = [t.seconds for t in timings if t.dispatch.label == label and t.seconds > 0]
+        if not readings:
+            raise DeviceError(
+                f"The clock of {device.name} read zero for every dispatch, so it cannot profile."
+            )
+        return min(readings)
 
     return Ceilings(2 * nbytes / best("copy"), flops / best("multiply"))
