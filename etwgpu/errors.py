@@ -37,5 +37,5 @@ def needing_torch(module: str, feature: str) -> ModuleType:
             raise
         raise ExportError(
             f"{feature} needs torch and executorch, but {error.name} is not installed. "
-            f"Install them with: pip install 'etwgpu[export]'"
+            "Install them with: pip install torch executorch"
         ) from error

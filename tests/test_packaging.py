@@ -74,7 +74,7 @@ def test_the_base_install_runs_a_file_without_torch(wheel, tmp_path):
     run(command, "run", "model.pte", "x.npy", "--output", "y.npy", cwd=tmp_path)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), model(x).detach(), atol=1e-6)
     run(command, "compare", "model.golden", "model.pte", cwd=tmp_path)
-    assert "etwgpu[export]" in run(python, "-c", "import etwgpu; etwgpu.export", cwd=tmp_path, status=1)
+    assert "pip install torch" in run(python, "-c", "import etwgpu; etwgpu.export", cwd=tmp_path, status=1)
 
 
 @pytest.mark.slow

@@ -132,7 +132,7 @@ def _bridge() -> _Bridge:
     try:
         root = Path(importlib.import_module("executorch.runtime").__path__[0]).parent
     except ImportError as error:
-        raise Error("The bridge needs executorch. Install it with: pip install 'etwgpu[export]'") from error
+        raise Error("The bridge needs executorch. Install it with: pip install executorch") from error
     identity = f"{root} {importlib.metadata.version('executorch')}".encode() + _SOURCE.read_bytes()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         path = (cache_dir() or Path(scratch)) / f"bridge-{hashlib.sha256(identity).hexdigest()[:16]}.so"

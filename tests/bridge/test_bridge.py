@@ -44,6 +44,15 @@ def test_executorch_runs_a_file_that_mixes_us_with_xnnpack(mixed):
         torch.testing.assert_close(tuple(method.execute([x])), model(x))
 
 
+def test_random_ops_draw_anew_at_each_call_and_each_load(export):
+    etwgpu.bridge.register()
+    file, x = export(lambda x: torch.rand_like(x) + x, torch.ones(2000)).buffer, torch.ones(2000)
+    one, other = (Runtime.get().load_program(file).load_method("forward") for _ in range(2))
+    draws = torch.stack([method.execute([x])[0].clone() for method in (one, one, other)]) - x
+    assert draws.min() >= 0 and draws.max() <= 1 and (draws.mean(1) - 0.5).abs().max() < 0.04
+    assert (torch.corrcoef(draws) - torch.eye(3)).abs().max() < 0.15
+
+
 def test_a_failure_reaches_the_caller_and_its_cause_the_log(mixed, caplog):
     damaged = mixed[1].replace(etwgpu.serialization.blob._SCHEMA.identifier, b"????")
     with pytest.raises(RuntimeError):
