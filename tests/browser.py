@@ -29,7 +29,7 @@ RUN = """async ([inputs, method]) => {
         bool: Uint8Array,
     };
     const received = (x) => ({...x, data: new kinds[x.dtype](Uint8Array.fromBase64(x.data).buffer)});
-    const given = inputs.map((x) => x.dtype ? received(x) : x);
+    const given = inputs.map((x) => x.dtype ? received(x) : BigInt(x));
     const results = await model.run(given, method);
     const sent = (x) => x?.dtype ? {...x, data: new Uint8Array(x.data.buffer).toBase64()} : x;
     return [given.map(sent), model.methods.get(method).outputs.map(({name}) => sent(results[name]))];
@@ -129,7 +129,7 @@ class InBrowser:
 
 def _sent(x):
     if not isinstance(x, torch.Tensor):
-        return x
+        return str(x)
     data = base64.b64encode(arguments.from_torch(x).tobytes()).decode()
     return {"dtype": str(x.dtype).removeprefix("torch."), "shape": list(x.shape), "data": data}
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from etwgpu.errors import Unsupported
 from etwgpu.ir import sym
+from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import Graph, InputSpec, TensorType
 from etwgpu.ir.size_table import SizeTable
 from etwgpu.plan.codec import Json, to_json
@@ -18,7 +19,11 @@ from etwgpu.runtime.methods.steps import HOST_ONLY, GpuStep, HostStep, Jump, Met
 from etwgpu.runtime.plan_cache import Data, cached_plan
 from etwgpu.serialization import model, pte
 
-VERSION = 1
+VERSION = 2
+# JavaScript's numbers hold integers below this exactly.
+EXACT = 2**53
+# Of the features that shaders name, these belong to the browser's WGSL, and not to a device.
+_LANGUAGE_FEATURES = frozenset({"packed_4x8_integer_dot_product"})
 _DEFAULTS = Target(browser=True)
 # In the order of preference. All have one binding size, and so they cut the weights alike.
 TARGETS = {
@@ -43,19 +48,18 @@ def refuse_host_work(schedules: Mapping[str, MethodSteps]) -> None:
         raise Unsupported("A browser has no float64. Export a model that takes and gives float32.")
 
 
-def describe(method: model.MethodFile, schedule: MethodSteps, graphs: list[Graph]) -> Json:
+def describe(method: model.MethodFile, schedule: MethodSteps, graphs: list[tuple[Graph, Options]]) -> Json:
     """A step that runs a graph has its position in `graphs`, which gains them."""
 
     def step(one: GpuStep | HostStep | Jump) -> Json:
         ends = {"inputs": one.inputs, "outputs": one.outputs}
         if isinstance(one, GpuStep):
-            graphs.append(one.graph)
+            # A later step may fail, and then the player undoes this one too.
+            graphs.append((one.graph, Options(undo="faults" if one is schedule.steps[-1] else "always")))
             return {"graph": len(graphs) - 1, **ends}
-        return (
-            {"target": one.target, **ends}
-            if isinstance(one, Jump)
-            else {"item": one.node.op == scalars.ITEM, **ends}
-        )
+        if isinstance(one, Jump):
+            return {"target": one.target, **ends}
+        return {"item": one.node.op == scalars.ITEM, **ends}
 
     signature, inputs = method.signature, method.code.inputs
     written = {*inputs, *(slot for one in schedule.steps for slot in one.outputs)}
@@ -67,11 +71,7 @@ def describe(method: model.MethodFile, schedule: MethodSteps, graphs: list[Graph
     return {
         "inputs": interface([InputSpec(slot, p.name, p.type) for slot, p in given]),  # type: ignore[arg-type]
         "outputs": [
-            {
-                "name": name or "output",
-                "slot": slot,
-                "dtype": getattr(getattr(schedule.slots[slot], "type", None), "dtype", None),
-            }
+            {"name": name or "output", "slot": slot, "dtype": _dtype(schedule.slots[slot])}
             for name, slot in zip(signature.results.paths(), schedule.results)
         ],
         "changed": schedule.changed,
@@ -79,6 +79,10 @@ def describe(method: model.MethodFile, schedule: MethodSteps, graphs: list[Graph
         + [[slot, {"value": value}] for slot, value in fixed.items()],
         "steps": list(map(step, schedule.steps)),
     }
+
+
+def _dtype(value: Any) -> DType | None:
+    return value.type.dtype if isinstance(value, pte.TensorSlot) else None
 
 
 def _stored(value: Any) -> Json:
@@ -96,8 +100,10 @@ def interface(inputs: list[InputSpec]) -> Json:
         binds = linear and [linear[0].name, *linear[1:]]
         return {
             "row": table.add(n),
-            "min": sym.low(n),
-            "max": sym.high(n) if sym.high(n) < 2**53 else None,
+            "range": [sym.low(n), sym.high(n)],
+            # These two are for display, so they are plain numbers.
+            "min": max(sym.low(n), 1 - EXACT),
+            "max": sym.high(n) if sym.high(n) < EXACT else None,
             "binds": binds,
         }
 
@@ -109,29 +115,30 @@ def interface(inputs: list[InputSpec]) -> Json:
     return {"list": list(map(one, inputs)), "rows": table.rows}
 
 
-def plans(graphs: list[Graph], data: Data, target: Target) -> tuple[list[Json], Json]:
+def plans(graphs: list[tuple[Graph, Options]], data: Data, target: Target) -> tuple[list[Json], Json]:
     """The plan of each graph, and what a device needs for them."""
-    made = [_plan(graph, data, target) for graph in graphs]
-    text = "".join(shader.source for plan in made for shader in plan.shaders)
-    features = {"enable f16;": "shader-f16", "enable subgroups;": "subgroups"}
+    made = [_plan(graph, data, target, options) for graph, options in graphs]
+    features = {feature for plan in made for shader in plan.shaders for feature in shader.features}
     needs = {
-        "features": [feature for mark, feature in features.items() if mark in text],
-        "language": ["packed_4x8_integer_dot_product"] * ("dot4I8Packed" in text),
+        "features": sorted(features - _LANGUAGE_FEATURES),
+        "language": sorted(features & _LANGUAGE_FEATURES),
         "limits": {"maxComputeWorkgroupStorageSize": target.max_workgroup_bytes},
         "fallback": target.software,
     }
     described = []
-    for graph, plan in zip(graphs, made):
+    for (graph, _), plan in zip(graphs, made):
         plan.shaders = [replace(s, source=re.sub(r"(?m)^ +|^ *//.*\n", "", s.source)) for s in plan.shaders]
         described.append(to_json(plan) | {"interface": interface(graph.inputs)})
     return described, needs
 
 
-def _plan(graph: Graph, data: Data, target: Target) -> Plan:
+def _plan(graph: Graph, data: Data, target: Target, options: Options) -> Plan:
     """The player cannot plan again, so this one reaches the largest declared sizes if it can."""
-    plan = cached_plan(graph, data, target, Options())
+    plan = cached_plan(graph, data, target, options)
     largest = {atom.name: atom.hi for guard in plan.guards for atom in sym.symbols(guard) if atom.hi < 2**31}
     if not all(sym.evaluate(guard, largest) for guard in plan.guards):
         with contextlib.suppress(Unsupported):
-            return cached_plan(graph, data, target, Options(size_hints=tuple(sorted(largest.items()))))
+            return cached_plan(
+                graph, data, target, replace(options, size_hints=tuple(sorted(largest.items())))
+            )
     return plan

@@ -15,6 +15,7 @@ from etwgpu.errors import Error
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import SEED_KEY, Graph
 from etwgpu.plan.codec import Json
+from etwgpu.plan.plan import Options
 from etwgpu.runtime.methods.from_pte import steps_of
 from etwgpu.serialization import model
 from etwgpu.serialization.files import replacing
@@ -39,7 +40,8 @@ def write(
     progress: Callable[[Sequence[Any], str], Iterable[Any]] = lambda items, _: items,
 ) -> list[str]:
     """Returns the names of the files. `sample` is a method, with its inputs and outputs by name."""
-    file, graphs = model.read(source, data), list[Graph]()
+    file = model.read(source, data)
+    graphs: list[tuple[Graph, Options]] = []
     file.named[SEED_KEY] = memoryview(bytes(8))
     planned = steps_of(file)
     manifest.refuse_host_work(planned)
@@ -133,19 +135,24 @@ def _sample(
 
 
 def _json(value: Any) -> bytes:
-    def plain(x: Any) -> Any:
-        if isinstance(x, dict):
-            # JSON has no NaN or infinity.
-            odd = isinstance(x.get("value"), float) and not math.isfinite(x["value"])
-            return (
-                {"number": json.dumps(x["value"])} if odd else {key: plain(part) for key, part in x.items()}
-            )
-        return (
-            [plain(part) for part in x]
-            if isinstance(x, list | tuple)
-            else x.name
-            if isinstance(x, DType)
-            else x
-        )
+    return json.dumps(_for_javascript(value), separators=(",", ":")).encode()
 
-    return json.dumps(plain(value), separators=(",", ":")).encode()
+
+def _for_javascript(x: Any) -> Any:
+    """JSON has no NaN or infinity, and a browser rounds large integers as it parses. They go as text."""
+    if isinstance(x, dict):
+        value = x.get("value")
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"number": json.dumps(value)}
+        if _is_large(value):
+            return {"integer": str(value)}
+        return {key: _for_javascript(part) for key, part in x.items()}
+    if isinstance(x, list | tuple):
+        return [_for_javascript(part) for part in x]
+    if isinstance(x, DType):
+        return x.name
+    return str(x) if _is_large(x) else x
+
+
+def _is_large(x: Any) -> bool:
+    return isinstance(x, int) and abs(x) >= manifest.EXACT

@@ -7,8 +7,9 @@ export type Data = ArrayBufferView & (ArrayLike<number> | ArrayLike<bigint>);
 
 /** Contiguous elements. A complex one is two numbers. */
 export interface Tensor { dtype: DType; shape: number[]; data: Data }
-export type Input = { shape: readonly number[]; data: Data | readonly (number | bigint | boolean)[] } | number;
-export type Output = Tensor | number | boolean | string | null;
+export type Input = { shape: readonly number[]; data: Data | readonly (number | bigint | boolean)[] } | number | bigint;
+/** An integer is a bigint where no number is exact, from 2 ** 53 on. */
+export type Output = Tensor | number | bigint | boolean | string | null;
 
 export interface Signature {
   /** An integer has no dtype, and its range is the one entry of `shape`. A `max` of null is none. */

@@ -1,28 +1,19 @@
 // Plays the plans that `etwgpu web` writes. It knows buffers, pipelines and size expressions, and no ops.
 // Its types are in etwgpu.d.ts.
 
-const VERSION = 1;
+const VERSION = 2;
 const ARRAYS = {
   float32: Float32Array, float16: globalThis.Float16Array ?? Uint16Array, bfloat16: Uint16Array,
   complex64: Float32Array, bool: Uint8Array, int8: Int8Array, uint8: Uint8Array, int16: Int16Array,
   uint16: Uint16Array, int32: Int32Array, uint32: Uint32Array, int64: BigInt64Array,
 };
-const OPERATIONS = {
-  add: (a, b) => a + b,
-  mul: (a, b) => a * b,
-  floordiv: (a, b) => (b ? Math.floor(a / b) : 0),
-  mod: (a, b) => (b ? a - Math.floor(a / b) * b : 0),
-  min: Math.min,
-  max: Math.max,
-  positive: (a) => Number(a > 0),
-  zero: (a) => Number(a === 0),
-  where: (condition, a, b) => (condition ? a : b),
-};
 
 const roundUp = (n, unit) => Math.ceil(n / unit) * unit;
 const countOf = (dtype, shape) => shape.reduce((a, b) => a * b, dtype === "complex64" ? 2 : 1);
 const bytesOf = (view) => new Uint8Array(view.buffer, view.byteOffset, view.byteLength);
-const plain = (entry) => ("number" in entry ? Number(entry.number) : entry.value);
+/** A whole number as a Number, or as a BigInt where no Number is exact. */
+const exact = (whole) => (Number.isSafeInteger(Number(whole)) ? Number(whole) : BigInt(whole));
+const plain = (entry) => ("number" in entry ? Number(entry.number) : "integer" in entry ? exact(entry.integer) : entry.value);
 const filled = (message, values) => values.reduce((text, value) => text.replace("{}", value), message);
 
 function tensorOf(dtype, shape, bytes) {
@@ -31,22 +22,86 @@ function tensorOf(dtype, shape, bytes) {
   return { dtype, shape, data };
 }
 
-/** The value of every row of a size table. A symbol without a value counts as its lower bound. */
+// Sizes. They are worked out as BigInts, since a product of sizes soon passes 2 ** 53.
+
+function floorDivide(a, b) {
+  if (!b) return 0n;
+  return a % b !== 0n && a < 0n !== b < 0n ? a / b - 1n : a / b;
+}
+
+const OPERATIONS = {
+  add: (a, b) => a + b,
+  mul: (a, b) => a * b,
+  floordiv: floorDivide,
+  mod: (a, b) => (b ? a - floorDivide(a, b) * b : 0n),
+  min: (a, b) => (a < b ? a : b),
+  max: (a, b) => (a > b ? a : b),
+  positive: (a) => BigInt(a > 0n),
+  zero: (a) => BigInt(a === 0n),
+  where: (condition, a, b) => (condition ? a : b),
+};
+
+// The words of a float64 formula, as in ir/real.py. Where Python raises, the result is NaN.
+const rounding = (round) => (x) => (Number.isFinite(x) ? round(x) + 0 : NaN);
+const FLOAT_OPERATIONS = {
+  neg: (x) => -x,
+  abs: Math.abs,
+  sqrt: Math.sqrt,
+  floor: rounding(Math.floor),
+  ceil: rounding(Math.ceil),
+  trunc: rounding(Math.trunc),
+  round: rounding((x) => (Math.abs(x % 1) === 0.5 ? 2 * Math.round(x / 2) : Math.round(x))),
+  bits: (x) => new Int32Array(Float32Array.of(x).buffer)[0],
+  add: (a, b) => a + b,
+  sub: (a, b) => a - b,
+  mul: (a, b) => a * b,
+  div: (a, b) => (b === 0 ? NaN : a / b),
+  pow(a, b) {
+    if (a === 1 || (a === -1 && Math.abs(b) === Infinity)) return 1;
+    return Number.isFinite(a) && Number.isFinite(b) && !Number.isFinite(a ** b) ? NaN : a ** b;
+  },
+  min: (a, b) => (b < a ? b : a),
+  max: (a, b) => (b > a ? b : a),
+  lt: (a, b) => Number(a < b),
+  le: (a, b) => Number(a <= b),
+  eq: (a, b) => Number(a === b),
+};
+const INT64_MAX = 2n ** 63n - 1n;
+
+function throughFloats(formula, args) {
+  const stack = [];
+  for (const word of formula.trim().split(/\s+/)) {
+    const operation = FLOAT_OPERATIONS[word];
+    if (operation) stack.push(operation(...stack.splice(-operation.length)));
+    else stack.push(Number(word.startsWith("$") ? args[word.slice(1)] : word.replace("inf", "Infinity")));
+  }
+  const whole = Number.isFinite(stack[0]) ? BigInt(Math.trunc(stack[0])) : 0n;
+  return OPERATIONS.min(OPERATIONS.max(whole, -INT64_MAX), INT64_MAX);
+}
+
+/** The earlier rows that a row reads. */
+const operandsOf = ([op, ...args]) => (op === "const" || op === "symbol" ? [] : args.slice(op === "real" ? 1 : 0));
+
+/** The exact value of every row of a size table. A symbol without a value counts as its lower bound. */
 function evaluate(rows, symbols) {
   const values = [];
-  for (const [op, ...args] of rows) {
-    if (op === "const") values.push(args[0]);
-    else if (op === "symbol") values.push(symbols.get(args[0]) ?? args[1]);
-    else values.push(OPERATIONS[op](...args.map((row) => values[row])));
+  for (const row of rows) {
+    const [op, first, second] = row, operands = operandsOf(row).map((earlier) => values[earlier]);
+    if (op === "const") values.push(BigInt(first));
+    else if (op === "symbol") values.push(symbols.get(first) ?? BigInt(second));
+    else if (op === "real") values.push(throughFloats(first, operands));
+    else values.push(OPERATIONS[op](...operands));
   }
-  return values;
+  return values.map(exact);
 }
 
 // Inputs
 
 function converted({ name, dtype, sizes }, value) {
   if (!dtype) {
+    if (typeof value === "bigint") return exact(value);
     if (!Number.isInteger(value)) throw new TypeError(`${name}: expected an integer, but got ${typeof value}.`);
+    if (!Number.isSafeInteger(value)) throw new RangeError(`${name}: a Number as large as ${value} is not exact. Pass a BigInt.`);
     return value;
   }
   if (!value?.data || !Array.isArray(value.shape) || !value.shape.every(Number.isInteger)) {
@@ -74,18 +129,33 @@ function bind({ list, rows }, inputs) {
     sizes.map((size, dim) =>
       dtype ? [size, inputs[n].shape[dim], `${name}: dimension ${dim}`] : [size, inputs[n], `${name}: the value`]));
   const symbols = new Map();
-  for (const [{ min, max, binds }, got, what] of sizes) {
-    if (got < min || got > (max ?? Infinity)) {
-      const fits = min === max ? min : max === null ? `${min} or more` : `${min} to ${max}`;
+  for (const [{ min, max, range = [min, max ?? INT64_MAX], binds }, got, what] of sizes) {
+    const [least, most] = range.map(exact);
+    if (got < least || got > most) {
+      const fits = least === most ? least : max === null && got < least ? `${least} or more` : `${least} to ${most}`;
       throw new RangeError(`${what} is ${got}, but this model takes ${fits}.`);
     }
-    if (binds && !symbols.has(binds[0])) symbols.set(binds[0], Math.floor((got - binds[2]) / binds[1]));
+    if (binds && !symbols.has(binds[0])) symbols.set(binds[0], floorDivide(BigInt(got) - BigInt(binds[2]), BigInt(binds[1])));
   }
   const values = evaluate(rows, symbols);
   for (const [{ row }, got, what] of sizes) {
     if (got !== values[row]) throw new RangeError(`${what} is ${got}, but with the other sizes it must be ${values[row]}.`);
   }
   return symbols;
+}
+
+function overlap(a, b) {
+  if (!ArrayBuffer.isView(a) || !ArrayBuffer.isView(b)) return a === b && a?.length > 0;
+  const start = Math.max(a.byteOffset, b.byteOffset);
+  return a.buffer === b.buffer && start < Math.min(a.byteOffset + a.byteLength, b.byteOffset + b.byteLength);
+}
+
+/** The model was traced with separate arguments, so a write to one would not show in the other. */
+function refuseSharedMemory({ inputs: { list }, changed }, values) {
+  for (const [n, { name, slot }] of list.entries()) {
+    const other = changed.includes(slot) && list.find((_, m) => m !== n && overlap(values[n].data, values[m].data));
+    if (other) throw new RangeError(`${name}: the model writes to this argument, but it shares memory with ${other.name}. Pass a copy.`);
+  }
 }
 
 // Downloads
@@ -271,6 +341,8 @@ class Player {
   #stages = [{ steps: [] }];
   #sized = null;
   #staging = null;
+  /** How many stages of the last call were submitted. */
+  #ran = 0;
 
   constructor(gpu, store, plan) {
     Object.assign(this, { gpu, plan, values: evaluate(plan.rows, new Map()) });
@@ -283,10 +355,12 @@ class Player {
       } else this.#stages.at(-1).steps.push(step);
     }
     this.moments = [];
-    for (const [op, ...args] of plan.rows) {
-      this.moments.push(op === "const" ? 0 : op === "symbol" ? known.get(args[0]) ?? 0 : Math.max(...args.map((row) => this.moments[row])));
+    for (const row of plan.rows) {
+      const own = row[0] === "symbol" ? known.get(row[1]) ?? 0 : 0;
+      this.moments.push(Math.max(own, ...operandsOf(row).map((earlier) => this.moments[earlier])));
     }
-    this.dispatches = [...plan.setup, ...plan.steps.filter((step) => !step.symbol)];
+    this.undos = plan.undo ?? [];
+    this.dispatches = [...plan.setup, ...plan.steps.filter((step) => !step.symbol), ...this.undos.flat()];
     let words = 0;
     for (const { params } of this.dispatches) {
       if (params.length && !this.#slices.has(`${params}`)) {
@@ -311,10 +385,12 @@ class Player {
     this.#writeParams();
     if (this.plan.setup.length) await this.#submit(this.plan.setup, []);
     this.#groups.clear();
-    return [...this.plan.steps, ...this.plan.outputs].flatMap(({ buffers = [] }) => buffers.map((n) => this.#buffers[n]));
+    const users = [...this.plan.steps, ...this.undos.flat(), ...this.plan.outputs];
+    return users.flatMap(({ buffers = [] }) => buffers.map((n) => this.#buffers[n]));
   }
 
   async run(inputs) {
+    this.#ran = 0;
     const { plan } = this, symbols = bind(plan.interface, inputs);
     for (const [number, { steps, readback }] of this.#stages.entries()) {
       this.#resize(symbols, number);
@@ -322,15 +398,31 @@ class Player {
         for (const [buffer, bytes] of port.dtype ? this.#pages(port, inputs[n]) : []) this.gpu.write(buffer, 0, bytes);
       }
       if (!readback) {
-        const results = plan.outputs.map((port) =>
-          port.dtype ? tensorOf(port.dtype, port.shape.map((row) => this.values[row])) : "size" in port ? this.values[port.size] : plain(port));
+        const results = plan.outputs.map((port) => this.#result(port));
+        this.#ran++;
         await this.#submit(steps, plan.outputs.flatMap((port, n) => (port.dtype ? this.#pages(port, results[n]) : [])));
         return results;
       }
       const word = new BigInt64Array(1);
+      this.#ran++;
       await this.#submit(steps, [[this.#buffers[readback.buffer], bytesOf(word)]]);
-      symbols.set(readback.symbol, Number(word[0]));
+      symbols.set(readback.symbol, word[0]);
     }
+  }
+
+  /** Takes back what the last call did to the states, the last stage first. */
+  undo() {
+    const steps = this.undos.slice(0, this.#ran).reverse().flat(), encoder = this.gpu.device.createCommandEncoder();
+    this.#ran = 0;
+    this.#encode(encoder, steps);
+    this.gpu.device.queue.submit([encoder.finish()]);
+  }
+
+  /** A number, or a tensor that is yet to be filled. */
+  #result(port) {
+    if (!port.dtype) return "size" in port ? this.values[port.size] : plain(port);
+    const sizes = port.shape.map((row) => this.values[row]);
+    return tensorOf(port.dtype, sizes.filter((size, dim) => size !== 1 || !port.optional?.includes(dim - sizes.length)));
   }
 
   #pages({ buffers }, { data }) {
@@ -339,7 +431,7 @@ class Player {
   }
 
   #resize(symbols, stage) {
-    const { plan, gpu } = this, key = JSON.stringify([stage, ...symbols]);
+    const { plan, gpu } = this, key = [stage, ...symbols].join();
     if (key === this.#sized) return;
     const values = evaluate(plan.rows, symbols), fails = (row) => this.moments[row] <= stage && !values[row];
     const broken = plan.checks.find(({ condition }) => fails(condition));
@@ -351,7 +443,7 @@ class Player {
       const old = this.#buffers[n];
       if (["input", "output", "scratch"].includes(kind) && values[nbytes] > old.size) {
         // Some room, so that slowly growing inputs seldom need a new buffer.
-        this.#buffers[n] = gpu.buffer(Math.min(values[nbytes] * (symbols.size ? 1.125 : 1), plan.page_bytes));
+        this.#buffers[n] = gpu.buffer(Math.min(Number(values[nbytes]) * (symbols.size ? 1.125 : 1), plan.page_bytes));
         const encoder = gpu.device.createCommandEncoder();
         if (stage) encoder.copyBufferToBuffer(old, 0, this.#buffers[n], 0, old.size);
         gpu.device.queue.submit([encoder.finish()]);
@@ -366,7 +458,7 @@ class Player {
 
   #writeParams() {
     for (const { params, at } of this.#slices.values()) {
-      this.words.set(params.map((row) => Math.min(Math.max(this.values[row], -(2 ** 31)), 2 ** 31 - 1)), at);
+      this.words.set(params.map((row) => Math.min(Math.max(Number(this.values[row]), -(2 ** 31)), 2 ** 31 - 1)), at);
     }
     this.gpu.write(this.params, 0, bytesOf(this.words));
   }
@@ -381,11 +473,8 @@ class Player {
     return this.#groups.get(step);
   }
 
-  /** Runs the steps, and fills the bytes of each of `reads` from its buffer. */
-  async #submit(steps, reads) {
-    const { gpu, values } = this, encoder = gpu.device.createCommandEncoder(), status = new Uint32Array(4);
-    if (this.status) encoder.clearBuffer(this.status);
-    const pass = encoder.beginComputePass();
+  #encode(encoder, steps) {
+    const { values } = this, pass = encoder.beginComputePass();
     for (const step of steps.filter(({ groups }) => values[groups] > 0)) {
       const rows = Math.ceil(values[step.groups] / 65535);
       pass.setPipeline(this.#pipelines.get(step.shader).pipeline);
@@ -393,6 +482,13 @@ class Player {
       pass.dispatchWorkgroups(Math.ceil(values[step.groups] / rows), rows);
     }
     pass.end();
+  }
+
+  /** Runs the steps, and fills the bytes of each of `reads` from its buffer. */
+  async #submit(steps, reads) {
+    const { gpu, values } = this, encoder = gpu.device.createCommandEncoder(), status = new Uint32Array(4);
+    if (this.status) encoder.clearBuffer(this.status);
+    this.#encode(encoder, steps);
     const all = this.status ? [...reads, [this.status, bytesOf(status)]] : reads;
     // One staging buffer takes them all, unless that is more than a buffer may hold.
     const batches = [{ size: 0, parts: [] }];
@@ -443,15 +539,29 @@ async function chooseDevice(manifest, wanted) {
   return { device, variant, name: description || `${vendor} ${architecture}`.trim() || "unnamed adapter" };
 }
 
+/** Runs a method's steps. One that fails leaves the states as they were before the first. */
 async function play(method, players, slots) {
-  for (let position = 0; position < method.steps.length; ) {
-    const step = method.steps[position++], inputs = step.inputs.map((slot) => slots.get(slot));
-    if ("target" in step) {
-      if (!(inputs[0].data?.every(Boolean) ?? inputs[0])) position = step.target;
-      continue;
+  const started = [];
+  try {
+    for (let position = 0; position < method.steps.length; ) {
+      const step = method.steps[position++], inputs = step.inputs.map((slot) => slots.get(slot));
+      if ("target" in step) {
+        if (!(inputs[0].data?.every(Boolean) ?? inputs[0])) position = step.target;
+        continue;
+      }
+      let results = inputs;
+      if ("graph" in step) {
+        started.push(players[step.graph]);
+        results = await players[step.graph].run(inputs);
+      } else if (step.item) {
+        const [item] = inputs[0].data;
+        results = [typeof item === "bigint" ? exact(item) : item];
+      }
+      step.outputs.forEach((slot, n) => slots.set(slot, results[n]));
     }
-    const results = "graph" in step ? await players[step.graph].run(inputs) : step.item ? [Number(inputs[0].data[0])] : inputs;
-    step.outputs.forEach((slot, n) => slots.set(slot, results[n]));
+  } catch (error) {
+    for (const player of started.reverse()) player.undo();
+    throw error;
   }
 }
 
@@ -501,6 +611,7 @@ export async function load(url, { onProgress = () => {}, plan, seed, cache: useC
     const own = Array.isArray(inputs) ? inputs : names.map((key) => inputs[key]);
     const values = list.map((input, n) => converted(input, own[n]));
     bind(method.inputs, values);
+    refuseSharedMemory(method, own);
     const slots = new Map(list.map(({ slot }, n) => [slot, values[n]]));
     for (const [slot, entry] of method.stored) {
       slots.set(slot, entry.dtype ? tensorOf(entry.dtype, entry.shape, stored.get(entry)) : plain(entry));
