@@ -1,5 +1,3 @@
-import functools
-import logging
 import os
 
 import pytest
@@ -10,18 +8,12 @@ pytest_plugins = ["tests.language_models"]
 
 @pytest.fixture(scope="session")
 def export():
-    """`etwgpu.export`, without torch's repeated search through all its ops, which triples the time."""
-    from torch._export import utils
-
+    """`etwgpu.export`, made quicker."""
     import etwgpu
+    from tests.speedups import quicken_exports
 
-    with pytest.MonkeyPatch.context() as patch:
-        # pytest listens to each logger that does not propagate, and then torch writes a trace of every op.
-        patch.setattr(logging.getLogger("torch.__trace"), "propagate", True)
-        for name in ("_materialize_cpp_cia_ops", "_is_preservable_cia_op"):
-            if hasattr(utils, name):
-                patch.setattr(utils, name, functools.cache(getattr(utils, name)))
-        yield etwgpu.export
+    quicken_exports()
+    return etwgpu.export
 
 
 @pytest.fixture

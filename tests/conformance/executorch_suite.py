@@ -1,19 +1,24 @@
 """ExecuTorch's backend suite: each operator case and torchvision model, wholly on the GPU."""
 
+import copy
 import functools
 import importlib
+import importlib.util
 import itertools
 import pkgutil
+import sys
 import types
 import unittest
 
 import pytest
 import torch
-from executorch.backends.test.suite import operators
 
 import etwgpu
 from etwgpu.testing.comparison import leaves
+from etwgpu.testing.layers import cloned
 from tests.conformance import common
+
+PACKAGE = "executorch.backends.test.suite"
 
 
 class Runner:
@@ -22,41 +27,72 @@ class Runner:
     _flow = types.SimpleNamespace(quantize=False)
 
     def __init__(self, is_model):
-        self.is_model, self.exported = is_model, 0
+        self.is_model = is_model
+        self.verdicts = []
 
     def lower_and_run_model(self, model, inputs, generate_random_test_inputs=True, dynamic_shapes=None):
         model, inputs = model.eval(), tuple(inputs)
         try:
-            file = etwgpu.export(model, inputs, dynamic_shapes=dynamic_shapes)
-        except etwgpu.ExportError:
-            if common.executorch_exports(model, inputs, dynamic_shapes):
+            file = etwgpu.export(model, cloned(inputs), dynamic_shapes=dynamic_shapes)
+        except etwgpu.ExportError as error:
+            if not common.fails_upstream(error, model, inputs, dynamic_shapes):
                 raise
+            self.verdicts.append((common.UNEXPORTABLE, common.brief(error)[:120]))
             return
-        self.exported += 1
-        tensors = [x for x in (*inputs, *model.parameters()) if isinstance(x, torch.Tensor)]
-        doubles = any(x.dtype == torch.float64 for x in tensors)
         with etwgpu.load(file.buffer) as program, torch.no_grad():
-            copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
-            ours, theirs = leaves(program(*copies)), leaves(model(*inputs))
-            omissions = [f"{o.op}: {o.reason}" for o in program.method().signature.omissions]
-            doubles |= any(x.dtype == torch.float64 for x in theirs)
-            assert doubles or not (omissions or program.stats.cpu_ops), omissions
+            trial = copy.deepcopy(model)
+            calls = common.sequence(inputs, lambda call: trial(*call))
             try:
-                for got, want in zip(ours, theirs, strict=True):
-                    rtol, atol = (4e-3, 2e-3) if want.dtype == torch.float16 else (1e-3, 1e-4)
-                    torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
-            except AssertionError:
+                self.compare(copy.deepcopy(model), program, calls)
+            except Mismatch:
                 # An untrained Inception has logits of 1e11, where eager's own rounding is far above atol.
-                if not self.is_model or not etwgpu.testing.compare(model, program, runs=[inputs]).ok:
+                if not self.is_model or not etwgpu.testing.compare(model, program, runs=calls).ok:
                     raise
+        self.verdicts.append(common.passed(calls))
+
+    def compare(self, model, program, calls):
+        omissions = [f"{o.op}: {o.reason}" for o in program.method().signature.omissions]
+        for number, call in enumerate(calls, 1):
+            ours, theirs = leaves(program(*cloned(call))), leaves(model(*cloned(call)))
+            tensors = [x for x in (*call, *model.parameters(), *theirs) if isinstance(x, torch.Tensor)]
+            doubles = any(x.dtype == torch.float64 for x in tensors)
+            assert doubles or not (omissions or program.stats.cpu_ops), omissions
+            for got, want in zip(ours, theirs, strict=True):
+                rtol, atol = (4e-3, 2e-3) if want.dtype == torch.float16 else (1e-3, 1e-4)
+                try:
+                    torch.testing.assert_close(got, want, rtol=rtol, atol=atol, equal_nan=True)
+                except AssertionError as error:
+                    raise Mismatch(f"call {number}: {error}") from None
+
+
+class Mismatch(Exception):
+    pass
+
+
+def _without_their_runner():
+    """Makes the cases importable alone. The package would load every backend and the native runtime."""
+    if PACKAGE not in sys.modules:
+        package = importlib.util.module_from_spec(importlib.util.find_spec(PACKAGE))
+        package.dtype_to_str = str
+        flow = types.ModuleType(f"{PACKAGE}.flow")
+        flow.TestFlow = object
+        sys.modules.update({PACKAGE: package, flow.__name__: flow})
 
 
 @functools.cache
 def cases():
-    names = [f"operators.{module.name}" for module in pkgutil.iter_modules(operators.__path__)]
+    _without_their_runner()
+    operators = importlib.import_module(f"{PACKAGE}.operators")
+    modules = [f"operators.{module.name}" for module in pkgutil.iter_modules(operators.__path__)]
     found = {}
-    for name in (*names, "models.test_torchvision"):
-        module = importlib.import_module(f"executorch.backends.test.suite.{name}")
+    # The models take longest, so they start first.
+    for name in ("models.test_torchvision", *modules):
+        try:
+            module = importlib.import_module(f"{PACKAGE}.{name}")
+        except ImportError:
+            # One failing case, so that -k can still run the others.
+            found[name] = lambda runner, name=name: importlib.import_module(f"{PACKAGE}.{name}")
+            continue
         for title, test in vars(module).items():
             if title.startswith("test_") and callable(test):
                 marks = [mark.args for mark in getattr(test, "pytestmark", ()) if mark.name == "parametrize"]
@@ -72,8 +108,10 @@ def run(name):
         cases()[name](runner)
     except (unittest.SkipTest, pytest.skip.Exception) as reason:
         return [("skipped by the suite", str(reason))]
-    return [(common.PASSED if runner.exported else common.UNEXPORTABLE, "")]
+    return runner.verdicts or [(common.WRONG, "it ran no model")]
 
+
+SUITE = common.Suite(cases, run, lambda name: name.partition(".")[0])
 
 if __name__ == "__main__":
-    common.main(__doc__, cases(), run, lambda name: name.partition(".")[0])
+    common.main(__doc__, SUITE)

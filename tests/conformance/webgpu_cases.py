@@ -1,8 +1,7 @@
 """ExecuTorch's WebGPU op cases at their own tolerances: as stock files, and through our partitioner."""
 
+import copy
 import functools
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ from executorch.backends.webgpu.test.op_tests import generate_op_tests as upstre
 
 import etwgpu
 from etwgpu.testing.comparison import leaves
+from etwgpu.testing.layers import cloned
 from tests.conformance import common
 
 
@@ -17,61 +17,67 @@ from tests.conformance import common
 def cases():
     suites = upstream.op_test_registry.items()
     return {
-        f"{op} {case.name or n}": (op, suite, case)
-        for op, suite in suites
-        for n, case in enumerate(suite.cases)
+        f"{op} {case.name or n}": (suite, case) for op, suite in suites for n, case in enumerate(suite.cases)
     }
 
 
-def judge(file, inputs, goldens):
-    try:
-        with etwgpu.load(file()) as program:
-            results = leaves(program(*inputs))
-            assert not program.stats.cpu_ops, program.stats.cpu_ops
-        for result, (golden, entry) in zip(results, goldens, strict=True):
-            got, inexact = np.asarray(result).astype(golden.dtype), golden.dtype == np.float32
-            assert got.shape == golden.shape, (got.shape, golden.shape)
-            # As in their driver, an element passes if it is within either tolerance.
-            room = np.maximum(entry["atol"], entry["rtol"] * abs(golden)) * inexact
-            wrong = ~((got == golden) | (abs(got.astype(np.float64) - golden) <= room))
-            assert not wrong.any(), (
-                f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]}, not {golden[wrong][:3]}"
-            )
-    except (AssertionError, etwgpu.Error) as error:
-        return common.WRONG, common.brief(error)
-    return common.PASSED, ""
+def golden(suite, case, module, inputs):
+    """The reference that their generator picks. Some ops' eager functions are stubs."""
+    with torch.no_grad():
+        if case.golden_fn is not None:
+            results = case.golden_fn(module, inputs)
+        elif suite.golden_dtype == "float64":
+            wide = [x.double() if x.is_floating_point() else x for x in inputs]
+            results = copy.deepcopy(module).double()(*wide)
+        else:
+            results = module(*inputs)
+    return [(x.float() if x.is_floating_point() else x).numpy() for x in leaves(results)]
+
+
+def assert_within(result, expected, rtol, atol):
+    got = np.asarray(result).astype(expected.dtype)
+    assert got.shape == expected.shape, (got.shape, expected.shape)
+    right = got == expected
+    if expected.dtype == np.float32:
+        # As in their driver, an element passes if it is within either tolerance.
+        right |= abs(got.astype(np.float64) - expected) <= np.maximum(atol, rtol * abs(expected))
+        right |= np.isnan(got) & np.isnan(expected)
+    assert right.all(), (
+        f"{(~right).sum()} of {right.size} differ: {got[~right][:3]}, not {expected[~right][:3]}"
+    )
 
 
 def run(name):
     way, _, name = name.partition(": ")
-    return [both(name)[way == "ours"]]
-
-
-@functools.lru_cache(1)
-def both(name):
-    op, suite, case = cases()[name]
-    with tempfile.TemporaryDirectory() as folder:
-
-        def read(spec):
-            dtype = np.int8 if spec["dtype"] == "bool" else spec["dtype"]
-            return np.fromfile(Path(folder, spec["path"]), dtype).reshape(spec["shape"]).astype(spec["dtype"])
-
-        # Some factories draw their weights, and both files must have the same.
-        torch.manual_seed(0)
-        entries = upstream.generate_case(op, suite, case, folder)
-        stock = Path(folder, entries[0]["pte"]).read_bytes()
-        inputs = [torch.from_numpy(read(spec)) for spec in entries[0]["inputs"]]
-        goldens = [(read(entry["golden"]), entry) for entry in entries]
-
-    def ours():
-        torch.manual_seed(0)
+    suite, case = cases()[name]
+    if way == "stock":
+        module, inputs, file = upstream.export_case(suite, case)
+    else:
         module = suite.module_factory(**case.construct)
+        torch.manual_seed(0)
+        inputs = tuple(map(upstream._materialize, case.inputs))
         example = tuple(map(upstream._materialize, case.export_inputs)) if case.export_inputs else inputs
-        return etwgpu.export(module, example, dynamic_shapes=case.dynamic_shapes).buffer
+        file = etwgpu.export(module, cloned(example), dynamic_shapes=case.dynamic_shapes)
+    rtol = suite.rtol if case.rtol is None else case.rtol
+    atol = suite.atol if case.atol is None else case.atol
+    calls = common.sequence(inputs, functools.partial(golden, suite, case, copy.deepcopy(module)))
+    with etwgpu.load(file.buffer) as program:
+        for number, call in enumerate(calls, 1):
+            results = leaves(program(*cloned(call)))
+            assert not program.stats.cpu_ops, program.stats.cpu_ops
+            try:
+                for result, expected in zip(results, golden(suite, case, module, cloned(call)), strict=True):
+                    assert_within(result, expected, rtol, atol)
+            except AssertionError as error:
+                return [(common.WRONG, f"call {number}: {error}")]
+    return [common.passed(calls)]
 
-    return judge(lambda: stock, inputs, goldens), judge(ours, inputs, goldens)
 
+def names():
+    return [f"{way}: {name}" for name in cases() for way in ("stock", "ours")]
+
+
+SUITE = common.Suite(names, run, lambda name: name.partition(":")[0])
 
 if __name__ == "__main__":
-    names = [f"{way}: {name}" for name in cases() for way in ("stock", "ours")]
-    common.main(__doc__, names, run, lambda name: name.partition(":")[0])
+    common.main(__doc__, SUITE)

@@ -1,0 +1,25 @@
+"""Makes the many small exports of a test process cheaper, without changing what they give."""
+
+import functools
+import gc
+import logging
+
+
+@functools.cache
+def quicken_exports():
+    from torch._export import utils
+
+    import etwgpu.exporter  # noqa: F401
+
+    # torch searches through all its ops at each export, which triples the time.
+    for name in ("_materialize_cpp_cia_ops", "_is_preservable_cia_op"):
+        if hasattr(utils, name):
+            setattr(utils, name, functools.cache(getattr(utils, name)))
+    # pytest listens to each logger that does not propagate, and then torch writes a trace of every op.
+    trace = logging.getLogger("torch.__trace")
+    trace.propagate = True
+    trace.handlers.clear()
+    # Each full collection would walk the million objects that these imports made.
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
