@@ -1,22 +1,22 @@
 import pytest
 
+from etwgpu.ir import sym
 from etwgpu.shaders.job import PlanContext
 from etwgpu.shaders.kernels.matmul import tiles
-from tests.graphs import live
 
 
 class Kernels(list):
     """Those that were generated, before any are merged."""
 
-    def that_ran(self, runner):
-        """The ones with a choice that the last call dispatched. Its sizes must be the typical ones."""
-        dispatches = live(runner.plan)
+    def that_ran(self, runner, **sizes):
+        """The ones with a choice that the last call dispatched, where its symbols had these values."""
+        dispatches = [step for step in runner.plan.steps if sym.evaluate(step.groups, sizes)]
         assert runner.dispatches == len(dispatches)
         problems = {problem for dispatch in dispatches for problem in dispatch.problem.splitlines()}
         return [kernel for kernel in self if kernel.problem in problems]
 
-    def taken(self, runner):
-        return {choice.taken for kernel in self.that_ran(runner) for choice in kernel.choices}
+    def taken(self, runner, **sizes):
+        return {choice.taken for kernel in self.that_ran(runner, **sizes) for choice in kernel.choices}
 
 
 @pytest.fixture

@@ -91,6 +91,22 @@ def test_packed_bytes(tile, force_tile, kernels):
     assert (PACKED_DOT in kernels[0].routine.extensions) == runner.target.packed_dot
 
 
+def test_each_row_count_takes_one_route(kernels):
+    g = Sketch()
+    x, weight = g.input(sym.symbol("rows", 1, 2000, 20), 65), g.input(256, 65)
+    runner = runner_for(g, g("linear", x, weight), target={"software": False})
+    routes = []
+    for rows in (4, 5, 1, 2000, 28, 29, 57, 113, 226, 227, 452, 453, 905, 906):
+        check_calls(
+            runner, lambda r, m=rows: [small(r, m, 65), small(r, 256, 65)], lambda x, weight: [x @ weight.T]
+        )
+        (route,) = kernels.taken(runner, rows=rows)
+        assert isinstance(route, Tile) == (rows > 4)
+        routes.append(route)
+    assert set(routes) == {choice.taken for kernel in kernels for choice in kernel.choices}
+    assert len(set(routes)) >= 3
+
+
 def overflowing(random, rows, depth, columns):
     """Most sums are small. The others overflow float16 in each way, and all are exact in float32."""
     a, b = small(random, rows, depth), small(random, depth, columns)

@@ -15,15 +15,14 @@ def test_a_product_of_three_live_sizes(check):
     check(lambda a, b: (a @ b, b.T @ a.T), *runs[0], dynamic=[[0, 1], [0, 1]], runs=runs, exact=True)
 
 
-@pytest.mark.parametrize("load", [{}, GPU_TILES], ids=["own", "gpu"])
 @pytest.mark.parametrize(("depth", "width"), [(256, 64), (65, 63)])
-def test_a_linear_layer_takes_a_route_for_each_row_count(depth, width, load, check):
+def test_a_linear_layer_at_live_row_counts(depth, width, check):
     model = nn.Sequential(nn.Linear(depth, width), nn.ReLU())
     for tensor in model.parameters():
         tensor.data = integers(*tensor.shape)
     runs = [integers(rows, depth) for rows in (4, 5, *WIDTHS)]
     shapes = [{0: torch.export.Dim("rows", min=1, max=300)}]
-    check(model, integers(20, depth), dynamic_shapes=shapes, runs=runs, exact=True, load=load)
+    check(model, integers(20, depth), dynamic_shapes=shapes, runs=runs, exact=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.int64, torch.float16], ids=str)
