@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -125,7 +125,8 @@ class Expr(Arithmetic):
     """`op` of `args`. The ops that are not arithmetic use `sizes` and `detail` too:
 
     const (`detail`), size (`sizes[0]`), read (tensor `detail` at `sizes`), cast, bitcast,
-    select, branch, after, checked (against `sizes[0]`, with the message `detail`).
+    select, branch, after, checked (against `sizes[0]`, with the message `detail`), and parameter
+    (number `detail` of a formula that `applied` fills in).
     """
 
     __slots__ = ("__weakref__", "args", "detail", "dtype", "op", "sizes")
@@ -206,8 +207,10 @@ def of(value: Expr | Number, dtype: DType) -> Expr:
         return const(value, dtype)
     if dtype is BOOL:
         return _size(1 - sym.eq(value, 0) if value.lo < 0 or value.hi > 1 else value, BOOL)
-    if (atom := sym.as_atom(value)) and atom.op == "symbol" and atom.source is not None:
-        # The number is still on the GPU, so using it there saves the read-back.
+    atom = sym.as_atom(value)
+    if atom and atom.op == "symbol" and atom.source is not None and dtype is not I32:
+        # The number is still on the GPU, so using it there saves the read-back. An int32 is for index
+        # arithmetic, and only the host can see that the number fits.
         return of(atom.source.at(), dtype)
     fixed = sym.by_index(value).get((), 0)
     if dtype is I32 or max(-value.lo, value.hi) < 2**31 or (value.indices and not sym.is_wide(fixed)):
@@ -315,22 +318,61 @@ def as_index(position: Expr, size: Size) -> Size:
     return sym.index("data", size, position)
 
 
+def children(node: Expr) -> tuple[Expr, ...]:
+    """Its arguments, and then the values behind its data-dependent indices."""
+    found = [atom for size in node.sizes for atom in sym.indices(size) if atom.source is not None]
+    return (
+        (*node.args, *(atom.source for atom in sorted(found, key=lambda a: a.rank))) if found else node.args
+    )
+
+
 def walk(root: Expr) -> Iterator[Expr]:
-    """Every subexpression once, those inside data-dependent indices included."""
+    """Every subexpression once."""
     seen, stack = {root}, [root]
     while stack:
         node = stack.pop()
         yield node
-        found = (atom for size in node.sizes for atom in sym.indices(size) if atom.source is not None)
-        for child in (*node.args, *(atom.source for atom in sorted(found, key=lambda a: a.rank))):
+        for child in children(node):
             if child not in seen:
                 seen.add(child)
                 stack.append(child)
 
 
-def rewrite(root: Expr, bound: dict[sym.Atom, Size], read: Callable[[Any, Index], Expr]) -> Expr:
+def parameter(number: int, dtype: DType) -> Expr:
+    return make("parameter", dtype, detail=number)
+
+
+def applied(formula: Expr, values: Sequence[Expr]) -> Expr:
+    """`formula` with `values` in place of its parameters."""
+    return substitute(formula, {parameter(n, value.dtype): value for n, value in enumerate(values)})
+
+
+def substitute(root: Expr, replaced: Mapping[Expr, Expr]) -> Expr:
+    return rewrite(root, {}, _unchanged, replaced)
+
+
+def moved(root: Expr, bound: dict[sym.Atom, Size]) -> Expr:
+    """`root` with the index variables in `bound` replaced."""
+    return rewrite(root, bound, _unchanged)
+
+
+def moved_index(index: Size, bound: dict[sym.Atom, Size]) -> Size:
+    """The same for an index, which may be gathered from tensors that are read at those variables."""
+    return as_index(moved(_size(index, I32), bound), sym.high(index) + 1)
+
+
+def _unchanged(tensor: Any, index: Index) -> Expr:
+    return make("read", tensor.dtype, sizes=index, detail=tensor)
+
+
+def rewrite(
+    root: Expr,
+    bound: dict[sym.Atom, Size],
+    read: Callable[[Any, Index], Expr],
+    replaced: Mapping[Expr, Expr] | None = None,
+) -> Expr:
     """`root` with the index variables in `bound` replaced, and each read replaced by `read` of it."""
-    done: dict[Expr, Expr] = {}
+    done = dict(replaced or {})
     atoms = dict(bound)
 
     def leaf(atom: sym.Atom) -> Size:
@@ -338,13 +380,16 @@ def rewrite(root: Expr, bound: dict[sym.Atom, Size], read: Callable[[Any, Index]
             return as_index(visit(atom.source), atom.args[0])
         return sym.of(atom)
 
+    def may_change(size: Size) -> bool:
+        return any(bound or atom.source is not None for atom in sym.indices(size))
+
     def visit(node: Expr) -> Expr:
         if node not in done:
             done[node] = rebuilt(node)
         return done[node]
 
     def rebuilt(node: Expr) -> Expr:
-        sizes = tuple(sym.substitute(s, leaf, atoms) if sym.indices(s) else s for s in node.sizes)
+        sizes = tuple(sym.substitute(s, leaf, atoms) if may_change(s) else s for s in node.sizes)
         if node.op == "read":
             return read(node.detail, sizes)
         if node.op == "size":

@@ -1,5 +1,8 @@
 """The primitives beside `Map`. Each has a kernel generator, which inlines its operands."""
 
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
 from etwgpu.ir import expr
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.expr import Expr, Index
@@ -11,8 +14,23 @@ from etwgpu.ir.tensor import Tensor
 class Primitive(Tensor):
     """A tensor that is always the root of a kernel."""
 
-    # An operand from `Tensor.materialized`, whose memory the kernel changes in place.
-    overwrites: Tensor | None = None
+    def arguments(self) -> tuple[Any, ...]:
+        """What its constructor took."""
+        raise NotImplementedError
+
+    def with_operands(self, new: Callable[[Tensor], Tensor]) -> Tensor:
+        def visit(value: Any) -> Any:
+            if isinstance(value, tuple):
+                return tuple(map(visit, value))
+            return new(value) if isinstance(value, Tensor) else value
+
+        if all(new(operand) is operand for operand in self.operands):
+            return self
+        return type(self)(*visit(self.arguments()))
+
+    def recipe(self) -> Hashable:
+        # NaN is unequal to itself.
+        return type(self).__name__, *(repr(x) if isinstance(x, float) else x for x in self.arguments())
 
 
 class Reduce(Primitive):
@@ -20,8 +38,13 @@ class Reduce(Primitive):
 
     def __init__(self, op: str, source: Tensor, dims: tuple[int, ...]) -> None:
         super().__init__([1 if d in dims else size for d, size in enumerate(source.shape)], source.dtype)
-        self.op, self.source, self.dims = op, source, dims
+        self.op = op
+        self.source = source
+        self.dims = dims
         self.operands = (source,)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.op, self.source, self.dims
 
 
 class Matmul(Primitive):
@@ -29,15 +52,27 @@ class Matmul(Primitive):
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
         super().__init__((*a.shape[:-1], b.shape[-1]), widened(a.dtype))
-        self.a, self.b = self.operands = (a, b)
+        self.a = a
+        self.b = b
+        self.operands = (a, b)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.a, self.b
+
+
+# In an attention's score, the product of a query and a key.
+DOT = expr.parameter(0, F32)
 
 
 class Attention(Primitive):
-    """`softmax(q @ k.T * scale + bias) @ v` over equal batch dimensions, without storing the scores.
+    """`softmax(score(q @ k.T)) @ v` over equal batch dimensions, without storing the scores.
+
+    `score` is a formula of `DOT` and, as its further parameters, of one element of each of `terms`,
+    which have the shape of the scores. The usual one is `DOT * scale + bias`.
 
     With `causal`, query `i` sees the keys up to `i + causal`. A query that sees no key gives
     `empty_row_value`: zero for fused attention, NaN for a plain softmax. `key_range` has, for each
-    query, how many keys at the front and at the back the bias hides; they are not even read.
+    query, how many keys at the front and at the back the score hides; they are not even read.
     """
 
     def __init__(
@@ -45,17 +80,37 @@ class Attention(Primitive):
         q: Tensor,
         k: Tensor,
         v: Tensor,
-        bias: Tensor | None,
-        scale: float,
+        score: Expr,
+        terms: tuple[Tensor, ...],
         causal: Size | None,
         empty_row_value: float,
         key_range: Tensor | None = None,
     ) -> None:
         super().__init__((*q.shape[:-1], v.shape[-1]), F32)
-        self.q, self.k, self.v, self.bias = q, k, v, bias
-        self.scale, self.causal, self.empty_row_value = scale, causal, empty_row_value
+        self.q = q
+        self.k = k
+        self.v = v
+        self.score = score
+        self.terms = terms
+        self.causal = causal
+        self.empty_row_value = empty_row_value
         self.key_range = key_range
-        self.operands = tuple(x for x in (q, k, v, bias, key_range) if x is not None)
+        self.operands = tuple(x for x in (q, k, v, *terms, key_range) if x is not None)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return (
+            self.q,
+            self.k,
+            self.v,
+            self.score,
+            self.terms,
+            self.causal,
+            self.empty_row_value,
+            self.key_range,
+        )
+
+    def score_of(self, dot: Expr, terms: Sequence[Expr]) -> Expr:
+        return expr.applied(self.score, [dot, *terms])
 
     @property
     def sizes(self) -> Index:
@@ -67,13 +122,19 @@ class Scatter(Primitive):
 
     `offsets` has the shape of `values` and counts elements of `base`; a negative one is skipped.
     Threads run in any order, so "set" must not get two different values for one offset.
+    Its kernel writes only those elements, so the planner gives it memory that holds `base`.
     """
 
     def __init__(self, op: str, base: Tensor, offsets: Tensor, values: Tensor) -> None:
         super().__init__(base.shape, base.dtype)
-        self.op, self.offsets, self.values = op, offsets, values
-        self.overwrites = base.materialized()
-        self.operands = (self.overwrites, offsets, values)
+        self.op = op
+        self.base = base
+        self.offsets = offsets
+        self.values = values
+        self.operands = (base, offsets, values)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.op, self.base, self.offsets, self.values
 
 
 class Scan(Primitive):
@@ -81,8 +142,12 @@ class Scan(Primitive):
 
     def __init__(self, op: str, source: Tensor) -> None:
         super().__init__(source.shape, source.dtype)
-        self.op, self.source = op, source
+        self.op = op
+        self.source = source
         self.operands = (source,)
+
+    def arguments(self) -> tuple[Any, ...]:
+        return self.op, self.source
 
 
 def identity(op: str, dtype: DType) -> Expr:

@@ -392,6 +392,15 @@ def _common_factor(x: Size, divisor: Size) -> tuple[Size, Size, Size, Size] | No
     return None
 
 
+def _wide_start(x: Size, divisor: Size) -> Size | None:
+    """The part of an index that the host should divide, since a shader's int32 may not hold it."""
+    start = by_index(x).get((), 0)
+    is_remainder = any(atom.op == "mod" for factors, _ in terms(start) for atom in factors)
+    if not indices(x) or indices(divisor) or is_remainder or not is_wide(start) or is_wide(divisor):
+        return None
+    return start
+
+
 @_cached
 def floordiv(x: Size, divisor: Size) -> Size:
     """Python's `//`, except that a divisor of zero, which only empty tensors have, gives zero."""
@@ -409,6 +418,8 @@ def floordiv(x: Size, divisor: Size) -> Size:
         return whole - 1
     if split := _common_factor(x, divisor):
         return whole + floordiv(split[2], split[1])
+    if (start := _wide_start(x, divisor)) is not None:
+        return whole + floordiv(start, divisor) + floordiv(x - start + mod(start, divisor), divisor)
     offset = dict(terms(x)).get((), 0)
     inner = as_atom(x - offset)
     if inner and inner.op == "floordiv" and low(inner.args[1]) >= 0:
@@ -437,6 +448,8 @@ def mod(x: Size, divisor: Size) -> Size:
     if split := _common_factor(x, divisor):
         factor, smaller, upper, lower = split
         return mod(upper, smaller) * factor + lower
+    if (start := _wide_start(x, divisor)) is not None:
+        return mod(x - start + mod(start, divisor), divisor)
     inner = as_atom(x)
     if inner and inner.op == "mod" and _divide(inner.args[1], divisor)[1] == 0:
         return mod(inner.args[0], divisor)

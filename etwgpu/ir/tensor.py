@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, Self
 
@@ -63,6 +63,14 @@ class Tensor(Arithmetic):
     def sizes(self) -> Index:
         """Every size that the elements depend on."""
         return self.shape
+
+    def with_operands(self, new: Callable[[Tensor], Tensor]) -> Tensor:
+        """The same computation on `new` of each operand; this tensor itself if none changes."""
+        return self
+
+    def recipe(self) -> Hashable | None:
+        """Equal for tensors that are made in the same way from the same operands, or None if unique."""
+        return None
 
     def axis(self, dim: int) -> int:
         return shapes.axis(dim, self.rank)
@@ -147,9 +155,7 @@ class Tensor(Arithmetic):
 
     def materialized(self, *order: int) -> Map:
         """A copy of its own in memory, dimensions in `order`, outermost first; contiguous by default."""
-        copy = Map(self.shape, self.at(*variables(self.shape)))
-        copy.order = order or tuple(range(self.rank))
-        return copy
+        return Map(self.shape, self.at(*variables(self.shape)), order or tuple(range(self.rank)))
 
 
 class Input(Tensor):
@@ -167,17 +173,17 @@ class State(Tensor):
 
     def __init__(self, shape: Index, dtype: DType, name: str, key: str) -> None:
         super().__init__(shape, dtype)
-        self.name, self.key = name, key
+        self.name = name
+        self.key = key
 
 
 class Map(Tensor):
     """Element `variables(shape)` is `body`. With an `order`, it is never inlined."""
 
-    order: tuple[int, ...] | None = None
-
-    def __init__(self, shape: Index, body: Expr) -> None:
+    def __init__(self, shape: Index, body: Expr, order: tuple[int, ...] | None = None) -> None:
         super().__init__(shape, body.dtype)
         self.body = body
+        self.order = order
         self.parts = list(expr.walk(body))
         self.reads = [part for part in self.parts if part.op == "read"]
         self.operands = tuple(dict.fromkeys(read.detail for read in self.reads))
@@ -186,9 +192,33 @@ class Map(Tensor):
     def sizes(self) -> Index:
         return (*self.shape, *(size for part in self.parts for size in part.sizes))
 
+    @cached_property
+    def branch_depths(self) -> dict[Expr, int]:
+        """For each part, inside how many branches it is computed at most."""
+        depths: dict[Expr, int] = {}
+        stack = [(self.body, 0)]
+        while stack:
+            part, depth = stack.pop()
+            if depths.get(part, -1) < depth:
+                depths[part] = depth
+                for position, child in enumerate(expr.children(part)):
+                    stack.append((child, depth + 1 if part.op == "branch" and position > 0 else depth))
+        return depths
+
     def inlined(self, index: Index, read: Callable[[Tensor, Index], Expr]) -> Expr:
         """The body at `index`, with each operand's element given by `read`."""
         return expr.rewrite(self.body, bind(self.shape, index), read)
+
+    def with_operands(self, new: Callable[[Tensor], Tensor]) -> Tensor:
+        # A subclass says something to lowerings only, and becomes a plain Map.
+        if type(self) is Map and all(new(operand) is operand for operand in self.operands):
+            return self
+        body = expr.rewrite(self.body, {}, lambda operand, index: new(operand)._read(index))
+        return build(self.shape, lambda *_: body) if self.order is None else Map(self.shape, body, self.order)
+
+    def recipe(self) -> Hashable | None:
+        # `build` has made the others one already.
+        return None if self.order is None else (self.shape, self.body, self.order)
 
     def _read(self, index: Index) -> Expr:
         return self.body if self.body.op == "const" and self.order is None else super()._read(index)

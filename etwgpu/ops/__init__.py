@@ -26,11 +26,11 @@ from etwgpu.ops.aten import (
     views,
 )
 from etwgpu.ops.executorch import llama, vulkan, vulkan_quantized
-from etwgpu.ops.lower import Lowered, lower, refusal
+from etwgpu.ops.lower import lower, refusal
 from etwgpu.ops.quantized import affine
 from etwgpu.ops.registry import KEEP_WHOLE, LOWERINGS
 
-__all__ = ["KEEP_WHOLE", "Lowered", "lower", "names", "refusal"]
+__all__ = ["KEEP_WHOLE", "lower", "names", "refusal"]
 
 
 def names() -> frozenset[str]:

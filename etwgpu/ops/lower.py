@@ -1,33 +1,21 @@
 """Runs a graph's nodes through the registry."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from etwgpu.errors import FormatError, Unsupported
-from etwgpu.ir import graph as stored
 from etwgpu.ir import shapes, sym
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Graph, Ref, TensorType
+from etwgpu.ir.graph import Graph, Node, Ref, StateSpec, TensorType, WeightSpec
 from etwgpu.ir.promotion import F32, kind
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Constant, Input, State, Tensor, full
-from etwgpu.ops import context, pruning, registry, squeezed
+from etwgpu.ir.tensor_graph import TensorGraph
+from etwgpu.ops import context, registry, squeezed
 from etwgpu.ops.aten import random
-
-
-@dataclass
-class Lowered:
-    inputs: list[Tensor | Size] = field(default_factory=list)
-    outputs: list[Any] = field(default_factory=list)
-    updates: dict[State, Tensor] = field(default_factory=dict)
-    requirements: list[shapes.Requirement] = field(default_factory=list)
-    # For each output, the dimensions that it drops at calls where their size is 1.
-    optional: list[tuple[int, ...]] = field(default_factory=list)
-    # The position of the node that made each tensor.
-    origins: dict[Tensor, int] = field(default_factory=dict)
 
 
 def refusal(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | None:
@@ -39,7 +27,7 @@ def refusal(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | No
         return Input(value.shape, value.dtype) if isinstance(value, TensorType) else value
 
     try:
-        with shapes.requirements():
+        with shapes.requirements(), context.lowering({}):
             registry.call(op, placeholder(args), {name: placeholder(v) for name, v in kwargs.items()})
     except Unsupported as reason:
         return str(reason)
@@ -51,99 +39,105 @@ def lower(
     data: Callable[[str], memoryview],
     hints: Mapping[str, int] | None = None,
     outputs: Sequence[int] | None = None,
-) -> Lowered:
+) -> TensorGraph:
     """The primitives of `graph`. Of `data`, only constants with one element are read.
 
-    `hints` replaces the typical values of symbols. `outputs` are the positions of those that will be used.
+    `hints` replaces the typical values of symbols. `outputs` are the positions of those to keep.
     """
-    with context.lowering(hints or {}):
-        return _lower(graph, data, hints or {}, outputs)
-
-
-def _lower(
-    graph: Graph, data: Callable[[str], memoryview], typical: Mapping[str, int], outputs: Sequence[int] | None
-) -> Lowered:
-    result = Lowered()
-    optional: dict[int | None, squeezed.Dims] = {}
-
-    def hinted(size: Size) -> Size:
-        return sym.substitute(size, lambda a: sym.symbol(a.name, a.lo, a.hi, typical.get(a.name, a.hint)))
-
-    values: dict[int, Any] = {c.id: _constant(c, data) for c in graph.constants}
-    values |= {s.id: State(s.type.shape, s.type.dtype, s.name, s.key) for s in graph.states}
-    for argument in graph.inputs:
-        type_ = argument.type
-        if isinstance(type_, TensorType):
-            values[argument.id] = Input(tuple(map(hinted, type_.shape)), type_.dtype)
-        else:
-            values[argument.id] = hinted(type_)
-        result.inputs.append(values[argument.id])
-
-    def resolve(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [resolve(entry) for entry in value]
-        if isinstance(value, Ref) and value.id not in values:
-            raise FormatError(f"the graph uses value {value.id} before anything defines it")
-        if isinstance(value, sym.Sym):
-            return hinted(value)
-        return values[value.id] if isinstance(value, Ref) else value
-
-    def call(node: stored.Node, args: Sequence[Any], position: int | None) -> list[Any]:
-        made = registry.call(node.op, args, {name: resolve(value) for name, value in node.kwargs.items()})
-        fresh = [value for value in made if isinstance(value, Tensor)]
-        while fresh and position is not None:
-            if (tensor := fresh.pop()) not in result.origins:
-                result.origins[tensor] = position
-                fresh += tensor.operands
-        return made
-
-    regions = pruning.regions(graph, outputs)
-    for position, node in enumerate(graph.nodes):
-        place = f"{node.op} in {node.module}" if node.module else node.op
-        try:
-            with shapes.requirements() as required:
-                made = call(node, resolve(node.args), position)
-                refs = [
-                    a for a in registry.flat([node.args, list(node.kwargs.values())]) if isinstance(a, Ref)
-                ]
-                operands = [
-                    (values[a.id], optional.get(a.id, frozenset()))
-                    for a in refs
-                    if isinstance(values[a.id], Tensor)
-                ]
-                dims = squeezed.follow(node.op, resolve(node.args), operands, made[0] if made else None)
-                if dims:
-                    optional[node.results[0]] = dims
-                if position in regions:
-                    fewer = pruning.pruned(graph, node, regions[position], resolve, call)
-                    made = made if fewer is None else [fewer]
-        except Unsupported as reason:
-            raise Unsupported(f"{place}: {reason}") from reason
-        prefix = place.replace("{", "(").replace("}", ")")
-        result.requirements += [replace(r, message=f"{prefix}: {r.message}") for r in required]
-        values |= {id_: value for id_, value in zip(node.results, made, strict=False) if id_ is not None}
-
-    result.outputs = resolve(graph.outputs)
-    result.optional = [tuple(sorted(optional.get(getattr(o, "id", -1), ()))) for o in graph.outputs]
-    for state in graph.states:
-        before, update = values[state.id], resolve(state.update)
-        if update is not None and update is not before:
-            if not isinstance(update, Tensor):
-                raise FormatError(f"the update of {state.name} is no tensor")
-            with shapes.requirements() as required:
-                result.updates[before] = update.to(before.dtype).expand(*before.shape)
-            result.requirements += required
+    with context.lowering(hints or {}) as lowering:
+        walk = _Walk(graph, data, lowering.hints)
+        for position, node in enumerate(graph.nodes):
+            walk.node(node, position)
+        for state in graph.states:
+            walk.update(state)
+    result = walk.result
+    for output in graph.outputs if outputs is None else [graph.outputs[n] for n in outputs]:
+        result.outputs.append(walk.resolve(output))
+        dims = walk.optional.get(output.id, ()) if isinstance(output, Ref) else ()
+        result.optional.append(tuple(sorted(dims)))
     if random.SEED in result.origins:
-        result.updates[random.SEED] = random.next_seed()
+        result.updates[random.SEED] = (random.next_seed(),)
+    result.items = lowering.items
     return result
 
 
-def _constant(constant: stored.WeightSpec, data: Callable[[str], memoryview]) -> Tensor:
+class _Walk:
+    """Holds the value of each id while the nodes are lowered in turn."""
+
+    def __init__(self, graph: Graph, data: Callable[[str], memoryview], hints: Mapping[str, int]) -> None:
+        self.result = TensorGraph()
+        self.optional: dict[int | None, squeezed.Dims] = {}
+        self._hints = hints
+        self._values: dict[int, Any] = {spec.id: _constant(spec, data) for spec in graph.constants}
+        for state in graph.states:
+            self._values[state.id] = State(state.type.shape, state.type.dtype, state.name, state.key)
+        for spec in graph.inputs:
+            if isinstance(spec.type, TensorType):
+                self._values[spec.id] = Input(tuple(map(self._hinted, spec.type.shape)), spec.type.dtype)
+            else:
+                self._values[spec.id] = self._hinted(spec.type)
+            self.result.inputs.append(self._values[spec.id])
+
+    def resolve(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self.resolve(entry) for entry in value]
+        if isinstance(value, sym.Sym):
+            return self._hinted(value)
+        if not isinstance(value, Ref):
+            return value
+        if value.id not in self._values:
+            raise FormatError(f"the graph uses value {value.id} before anything defines it")
+        return self._values[value.id]
+
+    def node(self, node: Node, position: int) -> None:
+        place = f"{node.op} in {node.module}" if node.module else node.op
+        args = self.resolve(node.args)
+        kwargs = {name: self.resolve(value) for name, value in node.kwargs.items()}
+        try:
+            with shapes.requirements() as required:
+                made = registry.call(node.op, args, kwargs)
+                self._follow_squeezes(node, args, made)
+        except Unsupported as reason:
+            raise Unsupported(f"{place}: {reason}") from reason
+        prefix = place.replace("{", "(").replace("}", ")")
+        self.result.requirements += [replace(r, message=f"{prefix}: {r.message}") for r in required]
+        self._values |= {id_: value for id_, value in zip(node.results, made) if id_ is not None}
+        fresh = [value for value in made if isinstance(value, Tensor)]
+        while fresh:
+            if (tensor := fresh.pop()) not in self.result.origins:
+                self.result.origins[tensor] = position
+                fresh += tensor.operands
+
+    def update(self, spec: StateSpec) -> None:
+        state, value = self._values[spec.id], self.resolve(spec.update)
+        if value is None or value is state:
+            return
+        if not isinstance(value, Tensor):
+            raise FormatError(f"the update of {spec.name} is no tensor")
+        with shapes.requirements() as required:
+            self.result.updates[state] = (value.to(state.dtype).expand(*state.shape),)
+        self.result.requirements += required
+
+    def _follow_squeezes(self, node: Node, args: Sequence[Any], made: Sequence[Any]) -> None:
+        refs = [x for x in registry.flat([node.args, list(node.kwargs.values())]) if isinstance(x, Ref)]
+        operands = [
+            (self._values[ref.id], self.optional.get(ref.id, frozenset()))
+            for ref in refs
+            if isinstance(self._values[ref.id], Tensor)
+        ]
+        if node.results and made and (dims := squeezed.follow(node.op, args, operands, made[0])):
+            self.optional[node.results[0]] = dims
+
+    def _hinted(self, size: Size) -> Size:
+        return sym.substitute(size, lambda a: sym.symbol(a.name, a.lo, a.hi, self._hints.get(a.name, a.hint)))
+
+
+def _constant(spec: WeightSpec, data: Callable[[str], memoryview]) -> Tensor:
     """A single number becomes a literal: it needs no binding, and it can fold."""
-    shape, dtype = constant.type.shape, constant.type.dtype
-    if any(size != 1 for size in shape) or kind(dtype) > 2 or len(data(constant.key)) < dtype.itemsize:
-        return Constant(shape, dtype, constant.key)
-    number = np.frombuffer(data(constant.key), dtype.numpy, 1)
+    shape, dtype = spec.type.shape, spec.type.dtype
+    if any(size != 1 for size in shape) or kind(dtype) > 2 or len(data(spec.key)) < dtype.itemsize:
+        return Constant(shape, dtype, spec.key)
+    number = np.frombuffer(data(spec.key), dtype.numpy, 1)
     if dtype is DType.bfloat16:
         number = (number.astype(np.uint32) << 16).view(np.float32)
     return full(shape, number.item(), F32 if dtype is DType.float64 and not shape else dtype)

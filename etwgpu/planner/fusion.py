@@ -4,15 +4,16 @@ A Map joins the latest kernel that it depends on if it needs, of that kernel, on
 a thread has at hand. So it becomes an epilogue, and what it consumed need never be written.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from etwgpu.ir import shapes, sym
 from etwgpu.ir.expr import Expr, Index
 from etwgpu.ir.primitives import Matmul, Reduce
 from etwgpu.ir.tensor import Map, Tensor, bind, variables
-from etwgpu.planner.dataflow import Flow, is_view
-from etwgpu.planner.materialize import Loads, loads_of
+from etwgpu.plan.target import Target
+from etwgpu.planner.bindings import Loads, buffers, loads_of
+from etwgpu.planner.dataflow import MAX_NESTING, Flow, is_view, nesting
 from etwgpu.shaders.job import WITH_EPILOGUE
 
 MAX_MEMBERS = 256
@@ -31,45 +32,70 @@ class Group:
     open: set[Tensor] = field(default_factory=set)
 
 
+@dataclass
 class Fusion:
-    def __init__(
-        self,
-        flow: Flow,
-        stored: set[Tensor],
-        fuse: bool,
-        segments: Callable[[Tensor | None], int],
-        limit: int,
-    ) -> None:
-        self.flow, self.stored, self.segments, self.limit = flow, stored, segments, limit
+    # In running order, with those of the load first.
+    groups: list[Group]
+    # Those that were stored before, and the epilogues that are stored in place of what they read.
+    stored: set[Tensor]
+    home: dict[Tensor, Group]
+
+
+def fuse(flow: Flow, stored: set[Tensor], target: Target, enabled: bool = True) -> Fusion:
+    """Unless `enabled`, each stored tensor has a group of its own."""
+    fuser = _Fuser(flow, set(stored), target)
+    for tensor in flow.tensors:
+        fuser.add(tensor, enabled)
+    groups = sorted(fuser.groups, key=lambda group: group.roots[0] not in flow.constant)
+    return Fusion(groups, fuser.stored, fuser.home)
+
+
+class _Fuser:
+    def __init__(self, flow: Flow, stored: set[Tensor], target: Target) -> None:
+        self.flow = flow
+        self.stored = stored
+        self.target = target
         self.groups: list[Group] = []
         self.home: dict[Tensor, Group] = {}
         self._loads: dict[Tensor, Loads] = {}
-        # Twice the number of the last group that a tensor needs, plus one if a read-back follows.
+        # Twice the number of the last group that a tensor needs, plus one if it cannot join that group.
         self._ready: dict[Tensor, int] = {}
         # Inlined members that are the only way to what they read of their group.
         self._exclusive: set[Tensor] = set()
-        for tensor in flow.tensors:
-            if flow.is_leaf(tensor):
-                self._ready[tensor] = -1
-                continue
-            loads_of(flow, tensor, stored, self._loads)
-            ready = self._ready[tensor] = max(self._moments(tensor), default=-1)
-            joined = fuse and ready % 2 == 0 and self._join(tensor, self.groups[ready // 2], ready)
-            if tensor in stored and not joined and not (fuse and self._pair(tensor)):
-                self._open_group(tensor)
+        # How many `if`s deep each tensor's code is.
+        self._nesting: dict[Tensor, int] = {}
+
+    def add(self, tensor: Tensor, may_join: bool) -> None:
+        self._nesting[tensor] = nesting(tensor, lambda x: 0 if x in self.stored else self._nesting.get(x, 0))
+        if self.flow.is_leaf(tensor):
+            self._ready[tensor] = -1
+            return
+        self._loads[tensor] = loads_of(self.flow, tensor, self.stored, self._loads)
+        ready = self._ready[tensor] = max(self._moments(tensor), default=-1)
+        may_join = may_join and tensor not in self.flow.writes.alone
+        joined = may_join and ready % 2 == 0 and self._join(tensor, self.groups[ready // 2], ready)
+        if tensor in self.stored and not joined and not (may_join and self._pair(tensor)):
+            self._open_group(tensor)
 
     def _moments(self, tensor: Tensor) -> Iterator[int]:
         yield from (self._moment(operand, tensor) for operand in self.flow.operands(tensor))
-        yield from (self._ready[item] + 1 for item in self.flow.awaits[tensor])
+        # A read-back, or a read of the memory that it overwrites, must be over.
+        yield from (
+            self._ready[x] | 1 for x in (*self.flow.awaits[tensor], *self.flow.writes.after.get(tensor, ()))
+        )
 
     def _moment(self, operand: Tensor, reader: Tensor) -> int:
         at_load = operand in self.flow.constant and reader not in self.flow.constant
         return -1 if at_load else self._ready[operand]
 
+    def _fits(self, tensors: Iterable[Tensor | None]) -> bool:
+        return buffers(tensors, self.target) <= self.target.max_bindings
+
     def _open_group(self, root: Tensor) -> None:
         space = root.source.shape if isinstance(root, Reduce) else root.shape
         group = Group(space, [root], {root: variables(root.shape)}, [root], self._loads[root], {root})
-        self._ready[root], self.home[root] = 2 * len(self.groups), group
+        self._ready[root] = 2 * len(self.groups)
+        self.home[root] = group
         self.groups.append(group)
 
     def _pair(self, tensor: Tensor) -> bool:
@@ -87,18 +113,20 @@ class Fusion:
                 return False
             last = readers[0]
         loads = group.loads | self._loads[tensor]
-        if first in self.flow.constant or sum(map(self.segments, loads | group.open | {tensor})) > self.limit:
+        if first in self.flow.constant or not self._fits(loads | group.open | {tensor}):
             return False
-        group.loads, group.open = loads, group.open | {tensor}
+        group.loads = loads
+        group.open.add(tensor)
         group.roots.append(tensor)
         group.stored.append(tensor)
-        group.members[tensor], self.home[tensor] = variables(tensor.shape), group
+        group.members[tensor] = variables(tensor.shape)
+        self.home[tensor] = group
         self._ready[tensor] = self._ready[first]
         return True
 
     def _join(self, tensor: Tensor, group: Group, moment: int) -> bool:
         first = group.roots[0]
-        inner = [t for t in tensor.operands if self._moment(t, tensor) == moment]
+        inner = [t for t in self.flow.operands(tensor) if self._moment(t, tensor) == moment]
         full = len(group.members) >= MAX_MEMBERS
         if full or type(first) not in WITH_EPILOGUE or any(t not in group.members for t in inner):
             return False
@@ -112,6 +140,12 @@ class Fusion:
             position = variables(tensor.shape) if same_rows else None
         if position is None:
             return False
+        # A member that nobody loads is inlined, even if it counts as stored.
+        depth = nesting(
+            tensor, lambda x: self._nesting[x] if x in group.members or x not in self.stored else 0
+        )
+        if depth > max(MAX_NESTING, self._nesting[first]):
+            return False
 
         own = {t for t in self._loads[tensor] if t is not None and t in group.members}
         exclusive = all(self._only_reader(t) for t in inner)
@@ -123,15 +157,20 @@ class Fusion:
         if tensor in self.stored or free:
             loads = group.loads | (self._loads[tensor] - own)
             still_open = {t for t in group.open if not self._used_up(t, group, tensor)} | {tensor}
-            if sum(map(self.segments, loads | still_open)) <= self.limit:
-                group.loads, group.open = loads, still_open
+            if self._fits(loads | still_open):
+                group.loads = loads
+                group.open = still_open
                 group.stored.append(tensor)
-                group.roots += [tensor] * isinstance(tensor, Reduce)
+                if isinstance(tensor, Reduce):
+                    group.roots.append(tensor)
                 self.stored.add(tensor)
             elif tensor in self.stored:
                 return False
-        self._exclusive.update([tensor] * exclusive)
-        group.members[tensor], self.home[tensor] = position, group
+        if exclusive:
+            self._exclusive.add(tensor)
+        group.members[tensor] = position
+        self.home[tensor] = group
+        self._nesting[tensor] = depth
         return True
 
     def _only_reader(self, operand: Tensor) -> bool:

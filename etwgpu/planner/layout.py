@@ -8,54 +8,71 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 from etwgpu.ir import sym
+from etwgpu.ir.expr import Expr
 from etwgpu.ir.primitives import Reduce
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Map, Tensor, variables
+from etwgpu.planner.dataflow import Flow, viewed
 from etwgpu.planner.fusion import Fusion
 
 Strides = Sequence[float]
 
 
-def layouts(fusion: Fusion) -> tuple[dict[Tensor, tuple[int, ...]], dict[Tensor, Strides]]:
+def layouts(flow: Flow, fusion: Fusion) -> tuple[dict[Tensor, tuple[int, ...]], dict[Tensor, Strides]]:
     """The order of each stored tensor, and the typical strides of every tensor."""
     orders: dict[Tensor, tuple[int, ...]] = {}
     strides: dict[Tensor, Strides] = {}
-    for tensor in fusion.flow.tensors:
+    for tensor in flow.tensors:
         order = tuple(range(tensor.rank))
         if isinstance(tensor, Map) and tensor.order is not None:
             order = tensor.order
         elif isinstance(tensor, Map | Reduce) and tensor.operands:
-            found = (
-                strides[tensor.source] if isinstance(tensor, Reduce) else _inherited(tensor, fusion, strides)
-            )
-            strides[tensor], order = found, tuple(sorted(order, key=lambda dim: -found[dim]))
+            if isinstance(tensor, Reduce):
+                found = strides[tensor] = strides[tensor.source]
+            else:
+                found = strides[tensor] = _inherited(tensor, _main_read(tensor, flow, fusion), strides)
+            order = tuple(sorted(order, key=lambda dim: -found[dim]))
         if tensor in fusion.stored or tensor not in strides:
-            orders[tensor], strides[tensor] = order, _dense(tensor, order)
+            orders[tensor] = order
+            strides[tensor] = dense_strides(tensor, order)
     return orders, strides
 
 
 @lru_cache(maxsize=4096)
 def _value(size: Size, index: sym.Atom | None = None, at: int = 0) -> int:
     """With `index` at `at`, and the others at zero."""
+
     # A dynamic size counts as two at least: a size of one would hide its place in the order.
-    return int(
-        sym.substitute(size, lambda atom: at * (atom is index) if atom.op == "index" else max(atom.hint, 2))
-    )
+    def leaf(atom: sym.Atom) -> int:
+        if atom.op == "index":
+            return at if atom is index else 0
+        return max(atom.hint, 2)
+
+    return int(sym.substitute(size, leaf))
 
 
-def _dense(tensor: Tensor, order: Sequence[int]) -> Strides:
-    strides, stride = [0] * tensor.rank, 1
+def dense_strides(tensor: Tensor, order: Sequence[int]) -> Strides:
+    strides = [0] * tensor.rank
+    stride = 1
     for dim in reversed(order):
-        strides[dim], stride = stride, stride * max(_value(tensor.shape[dim]), 1)
+        strides[dim] = stride
+        stride *= max(_value(tensor.shape[dim]), 1)
     return strides
 
 
-def _inherited(tensor: Map, fusion: Fusion, strides: dict[Tensor, Strides]) -> Strides:
-    def weight(operand: Tensor) -> tuple[int, bool, bool]:
-        fused = tensor in fusion.home and fusion.home.get(operand) is fusion.home[tensor]
-        return _value(operand.numel) * (operand not in fusion.flow.constant), fused, operand.rank > 1
+def _main_read(tensor: Map, flow: Flow, fusion: Fusion) -> Expr:
+    """That of the largest activation, and among equals of one in the same kernel."""
 
-    read = max(tensor.reads, key=lambda read: weight(read.detail))
+    def weight(read: Expr) -> tuple[int, bool, bool]:
+        operand = read.detail
+        fused = tensor in fusion.home and fusion.home.get(operand) is fusion.home[tensor]
+        return 0 if operand in flow.constant else _value(operand.numel), fused, operand.rank > 1
+
+    read = viewed(tensor)
+    return max(tensor.reads, key=weight) if read is None else read
+
+
+def _inherited(tensor: Map, read: Expr, strides: dict[Tensor, Strides]) -> Strides:
     result = [0.0] * tensor.rank
     for dim, variable in reversed(list(enumerate(variables(tensor.shape)))):
         atom, extent = sym.as_atom(variable), _value(tensor.shape[dim])

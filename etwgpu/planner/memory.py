@@ -8,41 +8,43 @@ from dataclasses import replace
 from etwgpu.ir import sym
 from etwgpu.ir.sym import Size
 from etwgpu.plan.plan import Buffer
+from etwgpu.planner.generate import Schedule
 from etwgpu.shaders.job import Kernel
 from etwgpu.shaders.wgsl.storage import Storage
 
 
-class Memory:
+def allocate(schedule: Schedule, fixed: Mapping[Storage, Buffer]) -> "Memory":
     """`fixed` describes the storages that are not scratch, each as one buffer of any size.
 
-    Unless `apart`, an input's buffer is scratch after its last use, and an output's before its first.
+    In a plan without read-backs, an input's buffer is scratch after its last use, and an output's before
+    its first.
     """
+    memory = Memory({**fixed, **_derived(schedule.setup, fixed)}, schedule.context.target.segment_bytes)
+    steps = [kernel for stage in schedule.stages for kernel in stage.kernels]
+    steps += [kernel for stage in schedule.stages for kernel in stage.undo]
+    pooled = ("scratch", "input", "output") if len(schedule.stages) == 1 else ("scratch",)
+    lives: dict[Storage, tuple[int, int]] = {}
+    for moment, kernel in enumerate(steps):
+        for storage in kernel.storages:
+            kind = memory.fixed[storage].kind if storage in memory.fixed else "scratch"
+            if kind in pooled:
+                first = 0 if kind == "input" else lives.get(storage, (moment,))[0]
+                lives[storage] = (first, len(steps) if kind == "output" else moment)
+    memory.pool(lives)
+    return memory
 
-    def __init__(
-        self,
-        setup: Sequence[Kernel],
-        steps: Sequence[Kernel],
-        fixed: Mapping[Storage, Buffer],
-        segment_bytes: int,
-        apart: bool,
-    ) -> None:
+
+class Memory:
+    def __init__(self, fixed: Mapping[Storage, Buffer], segment_bytes: int) -> None:
         self.buffers: list[Buffer] = []
+        self.fixed = fixed
         self._segment_bytes = segment_bytes
-        self._fixed = dict(fixed) | _derived(setup, fixed)
         self._segments: dict[Storage, tuple[int, ...]] = {}
-        lives: dict[Storage, tuple[int, int]] = {}
-        for moment, kernel in enumerate(steps):
-            for storage in kernel.storages:
-                kind = self._fixed[storage].kind if storage in self._fixed else "scratch"
-                if kind == "scratch" or (kind in ("input", "output") and not apart):
-                    first = 0 if kind == "input" else lives.get(storage, (moment,))[0]
-                    lives[storage] = (first, len(steps) if kind == "output" else moment)
-        self._pool(lives)
 
     def segments(self, storage: Storage) -> tuple[int, ...]:
         """The positions of its buffers."""
         if storage not in self._segments:
-            whole, first = self._fixed[storage], len(self.buffers)
+            whole, first = self.fixed[storage], len(self.buffers)
             for segment, nbytes in enumerate(self._sizes(storage)):
                 self.buffers.append(replace(whole, nbytes=nbytes, offset=segment * self._segment_bytes))
             self._segments[storage] = tuple(range(first, len(self.buffers)))
@@ -54,7 +56,7 @@ class Memory:
         segment = self._segment_bytes
         return [sym.clamp(storage.nbytes - n * segment, 0, segment) for n in range(storage.segments)]
 
-    def _pool(self, lives: Mapping[Storage, tuple[int, int]]) -> None:
+    def pool(self, lives: Mapping[Storage, tuple[int, int]]) -> None:
         """From the largest segment down, each takes the first buffer that is free for its whole life."""
         wanted = [(size, storage) for storage in lives for size in self._sizes(storage)]
         busy: list[int] = []

@@ -17,7 +17,7 @@ def halved(flow: Flow, stored: set[Tensor]) -> set[Tensor]:
             multiplied.update(tensor.operands[:3])
         elif tensor in multiplied and tensor not in stored:
             multiplied.update(tensor.operands)
-    overwritten = {getattr(tensor, "overwrites", None) for tensor in flow.tensors}
+    overwritten = set(flow.writes.overwrites.values())
     return {
         t
         for t in (multiplied & stored) - flow.results - overwritten

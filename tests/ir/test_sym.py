@@ -102,3 +102,14 @@ def test_float_formulas_stay_in_their_bounds():
         for _ in range(8):
             args = [rng.choice([lo, hi, rng.randint(lo, hi)]) for lo, hi in ranges]
             assert least <= real.evaluate(text, args) <= most, (text, ranges, args)
+
+
+def test_the_host_divides_the_part_of_an_index_that_int32_cannot_hold():
+    n, i = sym.symbol("n", 1), sym.index("i", 5)
+    index = sym.max(n * n - 7, 0) + i
+    for value, at in ((3, 4), (47_000, 0), (47_000, 4), (2**20, 3)):
+        leaves = {sym.as_atom(n): value, sym.as_atom(i): at}
+        parts = [sym.substitute(part, leaves.__getitem__) for part in (index // n, index % n)]
+        assert tuple(parts) == divmod(value * value - 7 + at, value)
+    dividend = sym.as_atom(index % n).args[0]
+    assert sym.substitute(dividend, leaves.__getitem__) < 2**21

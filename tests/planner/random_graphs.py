@@ -1,5 +1,6 @@
 """Random graphs of ATen ops, each run in eager at several values of its dynamic sizes as it grows."""
 
+import hashlib
 import itertools
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ RUNS = 3
 LARGEST, MOST_ELEMENTS = 500, 20_000
 
 
-@dataclass
+@dataclass(eq=False)
 class Value:
     ref: Ref
     # One tensor or integer for each run.
@@ -41,7 +42,10 @@ def dtype_of(dtype):
 
 class Builder:
     def __init__(self, random):
-        self.random, self.graph, self.data, self.ids = random, Graph(), {}, itertools.count()
+        self.random = random
+        self.graph = Graph()
+        self.data = {}
+        self.ids = itertools.count()
         self.generator = torch.Generator().manual_seed(random.getrandbits(32))
         sizes = [1, 2, 3, 4, 5, 7, 8, 12, 17, 33]
         self.symbols = {
@@ -52,15 +56,20 @@ class Builder:
         dims = [*self.symbols, *self.symbols, 1, 2, 3, 4, 4, 6, 8, 16]
         shape = random.sample(dims, random.randint(1, 4))
         self.tensors = [self.input(shape), self.input([random.choice([n, n, 1]) for n in shape])]
-        self.tensors += [self.input(random.sample(dims, 2))] * random.randint(0, 1)
-        for _ in range(random.randint(2, 14)):
-            x, count = self.pick(), len(self.graph.nodes)
+        if random.random() < 0.5:
+            self.tensors.append(self.input(random.sample(dims, 2)))
+
+    def grow(self, steps, count):
+        for _ in range(count):
+            x = self.pick()
+            nodes, tensors = len(self.graph.nodes), len(self.tensors)
             try:
-                self.tensors.append(random.choice(STEPS)(self, x))
+                self.tensors.append(self.random.choice(steps)(self, x))
             except Rejected:
-                del self.graph.nodes[count:]
-        self.outputs = [self.tensors[-1], *random.sample(self.tensors, random.randint(0, 2))]
+                del self.graph.nodes[nodes:], self.tensors[tensors:]
+        self.outputs = [self.tensors[-1], *self.random.sample(self.tensors, self.random.randint(0, 2))]
         self.graph.outputs = [value.ref for value in self.outputs]
+        return self
 
     def values(self, shape, dtype=torch.float32):
         whole = torch.randint(-4, 5, shape, generator=self.generator)
@@ -79,9 +88,10 @@ class Builder:
 
     def constant(self, tensor):
         number = next(self.ids)
-        self.data[str(number)] = memoryview(tensor.numpy().tobytes())
+        key = hashlib.sha256(data := tensor.numpy().tobytes()).hexdigest()
+        self.data[key] = memoryview(data)
         kind = TensorType(dtype_of(tensor.dtype), tuple(tensor.shape))
-        self.graph.constants.append(WeightSpec(number, str(number), kind))
+        self.graph.constants.append(WeightSpec(number, key, kind))
         return Value(Ref(number), [tensor] * RUNS)
 
     def pick(self):
@@ -251,7 +261,34 @@ def attention(b, x):
     return b.call("scaled_dot_product_attention", x, x, x, None, 0.0, b.random.random() < 0.5)
 
 
-STEPS = [unary, binary, permute, reshape, cut, reduction] * 2 + [
+def written_attention(b, x):
+    """Attention as a model writes it, with a mask of its own."""
+    b.dim(x, 2)
+    rows = b.call("view_copy", b.call("tanh", b.floats(x), exact=False), [-1, *b.shape(x)[-2:]])
+    scores = b.call("bmm", b.call("mul.Scalar", rows, 0.5), b.call("permute_copy", rows, [0, 2, 1]))
+    if b.random.random() < 0.7:
+        square = b.call("full", b.shape(scores)[1:], 1.0)
+        hidden = b.call("eq.Scalar", b.call("tril", square, b.random.choice([0, 2])), 0)
+        scores = b.call("masked_fill.Scalar", scores, hidden, -400.0)
+    return b.call("bmm", b.call("_softmax", scores, -1, False, exact=False), rows)
+
+
+def scatter_into_constant(b, x):
+    dim = b.dim(x)
+    shape = b.shape(x)
+    index = b.call("remainder.Scalar", b.call("arange", shape[dim]), 3)
+    sizes = [x.size(d) for d in range(x.rank)]
+    sizes[dim] = shape[dim] = 3
+    if None in sizes or b.random.random() < 0.5:
+        base = b.call("full", [fixed or size for fixed, size in zip(sizes, shape)], 1.0)
+    else:
+        base = b.constant(b.values(sizes))
+    return b.call("index_add", base, dim, index, b.floats(x))
+
+
+# These keep exact values exact.
+EXACT_STEPS = [binary, permute, reshape, cut] * 2 + [
     *(binary, where, cast, select, expand, cat, pad, flip, gather),
-    *(positions, softmax, layer_norm, linear, square, convolution, attention),
+    *(positions, linear, square, convolution, scatter_into_constant),
 ]
+STEPS = [*EXACT_STEPS, unary, unary, reduction, reduction, softmax, layer_norm, attention, written_attention]

@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from etwgpu.ir import shapes, sym
 from etwgpu.ir.expr import Expr, Index
 from etwgpu.ir.sym import Size
-from etwgpu.ir.tensor import Constant, Map, Tensor, build
-from etwgpu.ops.blocks.integer_product import integer_product
+from etwgpu.ir.tensor import Constant, Map, Tensor, build, variables
 from etwgpu.ops.blocks.loops import padded_at
 from etwgpu.ops.blocks.reduce import matmul
 from etwgpu.ops.registry import lowers
@@ -66,11 +65,8 @@ def axes_of(
     return axes
 
 
-def convolve(x: Tensor, weight: Tensor, axes: list[Axis], groups: int, fill: int = 0) -> Tensor:
-    """The convolution without its bias, in the register type. `weight` has a filter in each row.
-
-    The input is padded with `fill`.
-    """
+def convolve(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
+    """The convolution without its bias, in the register type. `weight` has a filter in each row."""
     batch, (filters, depth) = x.shape[0], weight.shape[:2]
     shapes.same(x.shape[1], depth * groups, "the input channels and those of the weight")
     shapes.require(sym.eq(filters % groups, 0), "{} filters do not divide into {} groups", filters, groups)
@@ -78,7 +74,7 @@ def convolve(x: Tensor, weight: Tensor, axes: list[Axis], groups: int, fill: int
 
     def pixel(n: Size, channel: Size, out: Index, tap: Index) -> Expr:
         found = [axis.source(o, t) for axis, o, t in zip(axes, out, tap, strict=True)]
-        return padded_at(x, (n, channel, *(at for at, _ in found)), fill, sym.product(ok for _, ok in found))
+        return padded_at(x, (n, channel, *(at for at, _ in found)), 0, sym.product(ok for _, ok in found))
 
     window = sym.product(taps)
     if depth == 1 and isinstance(window, int) and window <= MAX_UNROLLED_TAPS and groups > 1:
@@ -115,10 +111,15 @@ def transposed_filters(weight: Tensor, groups: int) -> Tensor:
 
 
 def _packed(weight: Tensor, *order: int) -> Tensor:
-    """A plain weight is laid out for its kernel once, at load."""
-    if isinstance(weight, Map) and weight.operands and weight is weight.operands[0].to(weight.dtype):
-        return _packed(weight.operands[0], *order).to(weight.dtype)
-    return weight.materialized(*order) if isinstance(weight, Constant) else weight
+    """A weight is laid out for its kernel once, at load, before it is converted or dequantized."""
+    if isinstance(weight, Constant):
+        return weight.materialized(*order)
+    if not isinstance(weight, Map) or not weight.reads:
+        return weight
+    stored = min(weight.reads, key=lambda read: read.dtype.itemsize)
+    if stored.sizes != variables(weight.shape) or stored.detail.shape != weight.shape:
+        return weight
+    return weight.with_operands(lambda x: _packed(x, *order) if x is stored.detail else x)
 
 
 def per_channel(values: Tensor, rank: int) -> Tensor:
@@ -140,6 +141,5 @@ def convolution(
 ) -> Tensor:
     axes = axes_of(x, weight, stride, padding, dilation, transposed, output_padding)
     weight = transposed_filters(weight, groups) if transposed else weight
-    result = integer_product(x, weight, 0, lambda a, b, zero: convolve(a, b, axes, groups, zero), len(axes))
-    result = convolve(x, weight.to(x.dtype), axes, groups) if result is None else result
+    result = convolve(x, weight.to(x.dtype), axes, groups)
     return (result if bias is None else result + per_channel(bias, x.rank)).to(x.dtype)

@@ -2,14 +2,12 @@
 
 from etwgpu.ir.expr import Number
 from etwgpu.ir.tensor import Tensor
-from etwgpu.ops.blocks.integer_product import integer_product
 from etwgpu.ops.blocks.reduce import matmul
 from etwgpu.ops.registry import lowers
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    exact = integer_product(a, b, 1, lambda x, y, _: matmul(x, y)) if b.rank == 2 else None
-    return matmul(a, b.to(a.dtype)) if exact is None else exact
+    return matmul(a, b.to(a.dtype))
 
 
 @lowers("aten.mm.default", "aten.bmm.default")

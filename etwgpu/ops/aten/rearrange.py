@@ -8,9 +8,9 @@ from etwgpu.ir.dtype import DType
 from etwgpu.ir.expr import Expr
 from etwgpu.ir.promotion import F32, HALVES, I32, I64, U32
 from etwgpu.ir.sym import Size
-from etwgpu.ir.tensor import State, Tensor, build, pointwise
+from etwgpu.ir.tensor import Tensor, build, pointwise
 from etwgpu.ops.aten.views import constant_pad, narrow, span
-from etwgpu.ops.blocks.place import offset, place
+from etwgpu.ops.blocks.place import place
 from etwgpu.ops.registry import lowers
 
 
@@ -138,10 +138,6 @@ def slice_scatter(
     d = x.axis(dim)
     first, length = span(x.shape[d], start, end, step)
     src = src.to(x.dtype).expand(*x.shape[:d], length, *x.shape[d + 1 :])
-    if isinstance(x, State) and length != x.shape[d]:
-        # A buffer is updated in place, at the cost of the slice alone.
-        places = build(src.shape, lambda *i: offset((*i[:d], first + i[d] * step, *i[d + 1 :]), x.shape))
-        return place("set", x, places, src)
 
     def element(*index: Size) -> Expr:
         at = index[d] - first
@@ -156,7 +152,9 @@ def select_scatter(x: Tensor, src: Tensor, dim: int, index: Size) -> Tensor:
     size = x.shape[x.axis(dim)]
     shapes.require((index >= -size) * (index < size), "index {} is out of range for size {}", index, size)
     start = sym.where(index < 0, index + size, index)
-    return slice_scatter(x, src.unsqueeze(dim), dim, start, start + 1)
+    d = x.axis(dim)
+    src = src.to(x.dtype).expand(*x.shape[:d], *x.shape[d + 1 :])
+    return build(x.shape, lambda *i: expr.branch(sym.eq(i[d], start), src.at(*i[:d], *i[d + 1 :]), x.at(*i)))
 
 
 def _pad(x: Tensor, padding: list[Size], fold: Callable[[Size, Size], Size]) -> Tensor:

@@ -1,6 +1,5 @@
 """Writes at positions that depend on data."""
 
-import weakref
 from collections.abc import Sequence
 
 from etwgpu.errors import Unsupported
@@ -14,7 +13,6 @@ from etwgpu.ops.blocks.loops import over
 
 # Up to this many comparisons, repeated positions are found by trying every pair.
 MAX_PAIRS = 1 << 24
-_finals: weakref.WeakValueDictionary[Tensor, Tensor] = weakref.WeakValueDictionary()
 
 
 def offset(index: Sequence[Size | Expr], shape: Index) -> Expr:
@@ -26,17 +24,20 @@ def offset(index: Sequence[Size | Expr], shape: Index) -> Expr:
             flat = flat + i.to(I32) * sym.product(shape[dim + 1 :])
             if i.op == "checked":
                 # A call that fails must not write to some other row of a buffer that outlives it.
-                given, wraps = i.args[0], i.detail[1]
-                valid = valid & (given < shape[dim]) & (given >= -shape[dim] * wraps)
+                given = i.args[0]
+                _, wraps = i.detail
+                valid = valid & (given < shape[dim]) & (given >= (-shape[dim] if wraps else 0))
     return expr.select(valid, flat, -1)
 
 
 def place(op: str, base: Tensor, offsets: Tensor, values: Tensor) -> Tensor:
     """A `Scatter` for any dtype. The device's atomics have 32 bits, and carry only for a sum."""
-    dtype, values = base.dtype, values.to(base.dtype).expand(*offsets.shape)
+    dtype = base.dtype
+    values = values.to(dtype).expand(*offsets.shape)
     if offsets.numel == 0:
         return base
-    shapes.require(base.numel > 0 if base.numel == 0 else 1, "cannot write into an empty tensor")
+    if base.numel == 0:
+        raise Unsupported("cannot write into an empty tensor")
     if op == "set" or (op == "add" and dtype is I64):
         return Scatter(op, base, offsets, values)
     if dtype is I64 and op in ("max", "min"):
@@ -61,10 +62,8 @@ def _extreme_by_halves(op: str, base: Tensor, offsets: Tensor, values: Tensor) -
 def is_final(offsets: Tensor, limit: Size) -> Tensor:
     """Whether no later entry has the same offset. Only entries of one row may share an offset.
 
-    Offsets are below `limit`. The layers of a model write to the same places, and share the answer.
+    Offsets are below `limit`.
     """
-    if (known := _finals.get(offsets)) is not None:
-        return known
     length = offsets.shape[-1]
     if sym.high(length) <= 8 or sym.high(offsets.numel * length) <= MAX_PAIRS:
 
@@ -72,10 +71,7 @@ def is_final(offsets: Tensor, limit: Size) -> Tensor:
             same = offsets.at(*index[:-1], *other).eq(offsets.at(*index))
             return expr.branch(other[0] > index[-1], same, False).to(I32)
 
-        final = over("max", offsets.shape, [length], repeats, unroll=8).eq(0)
-    else:
-        turns = build(offsets.shape, lambda *index: expr.of(index[-1], I32))
-        latest = place("max", full([limit], 0, I32), offsets, turns)
-        final = pointwise(lambda at, turn: latest.at(at.call("max", 0)).eq(turn), offsets, turns)
-    _finals[offsets] = final
-    return final
+        return over("max", offsets.shape, [length], repeats, unroll=8).eq(0)
+    turns = build(offsets.shape, lambda *index: expr.of(index[-1], I32))
+    latest = place("max", full([limit], 0, I32), offsets, turns)
+    return pointwise(lambda at, turn: latest.at(at.call("max", 0)).eq(turn), offsets, turns)

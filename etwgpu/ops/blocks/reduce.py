@@ -1,18 +1,13 @@
 """Reductions and matrix products of any shape, and a tensor's one number as a size."""
 
-import math
 from collections.abc import Iterable
 
-from etwgpu.ir import expr, shapes, sym
-from etwgpu.ir.expr import Expr
+from etwgpu.ir import shapes, sym
 from etwgpu.ir.primitives import Matmul, Reduce, identity
 from etwgpu.ir.promotion import BOOL, F32, I32, I64, widened
 from etwgpu.ir.sym import Size
-from etwgpu.ir.tensor import Tensor, build, full
+from etwgpu.ir.tensor import Tensor, full
 from etwgpu.ops import context
-
-# One workgroup reduces a row. Longer rows than this are cut up where that fills the GPU.
-LONG_ROW = 1 << 15
 
 
 def item(x: Tensor, lo: int = -sym.INT64_MAX - 1, hi: Size = sym.INT64_MAX, hint: int = 1) -> Size:
@@ -28,26 +23,11 @@ def reduce(op: str, x: Tensor, dims: Iterable[int]) -> Tensor:
     x = x.widen()
     axes = tuple(sorted({x.axis(dim) for dim in dims})) if x.rank else ()
     shape = [1 if dim in axes else size for dim, size in enumerate(x.shape)]
-    extents = [x.shape[dim] for dim in axes]
-    length, nothing = sym.product(extents), identity(op, x.dtype)
-    if length == 1:
+    if sym.product(x.shape[dim] for dim in axes) == 1:
         return x
     if x.numel == 0:
-        return full(shape, nothing.detail, x.dtype)
-    typical, rows = sym.typical(length), sym.typical(sym.product(shape))
-    if typical <= LONG_ROW * min(max(rows // 8, 1), 32):
-        return Reduce(op, x, axes)
-
-    count = 1 << min(math.ceil(math.log2(typical / 4096)), 11)
-    piece = sym.ceil_div(length, 4 * count) * 4
-
-    def element(*index: Size) -> Expr:
-        flat = index[-2] * piece + index[-1]
-        inner = dict(zip(axes, shapes.unflatten(flat, extents), strict=True))
-        return expr.branch(flat < length, x.at(*(inner.get(d, index[d]) for d in range(x.rank))), nothing)
-
-    partial = Reduce(op, build((*shape, count, piece), element), (x.rank + 1,))
-    return Reduce(op, partial.without(-1), (x.rank,)).without(-1)
+        return full(shape, identity(op, x.dtype).detail, x.dtype)
+    return Reduce(op, x, axes)
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

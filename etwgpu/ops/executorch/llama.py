@@ -3,7 +3,7 @@
 from etwgpu.errors import Unsupported
 from etwgpu.ir import expr, shapes
 from etwgpu.ir.expr import Expr
-from etwgpu.ir.promotion import I32
+from etwgpu.ir.promotion import I32, I64
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Tensor, build, full
 from etwgpu.ops.blocks.attend import attend, share_heads
@@ -16,7 +16,7 @@ _BEYOND = "position {} is beyond a cache of {}"
 @lowers("llama.update_cache.default")
 def update_cache(value: Tensor, cache: Tensor, start_pos: Size) -> tuple[Tensor, Tensor]:
     def target(batch: Size, position: Size, *rest: Size) -> Expr:
-        row = expr.checked(expr.of(start_pos, I32) + expr.of(position, I32), cache.shape[1], _BEYOND)
+        row = expr.checked(expr.of(start_pos, I64) + position, cache.shape[1], _BEYOND)
         return expr.after(row, offset((batch, row, *rest), cache.shape))
 
     return _written(value, cache, build(value.shape, target))
@@ -56,7 +56,7 @@ def custom_sdpa(
     k, v = (share_heads(x.transpose(1, 2), q.shape[1]) for x in (key, value))
     # Without a mask, only the rows that have been written count.
     if attn_mask is None:
-        start = expr.of(start_pos, I32)
+        start = expr.of(start_pos, I64).call("min", 2**30).call("max", -(2**30)).to(I32)
 
         def visible(i: Size, j: Size) -> Expr:
             return expr.of(j, I32) <= start + expr.of(i if is_causal else q.shape[2] - 1, I32)

@@ -13,7 +13,6 @@ from etwgpu.ir.promotion import F32, I32, limits
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Constant, Map, Tensor, build, full, pointwise, where
 from etwgpu.ops.aten.indexing import embedding
-from etwgpu.ops.blocks import integer_product
 from etwgpu.ops.blocks.reduce import reduce
 from etwgpu.ops.registry import lowers
 
@@ -75,10 +74,7 @@ def dequantize(
         # An activation must round as in eager, or the next op's codes differ. A weight only enters sums.
         return (steps.call("settled") * scale).call("settled").to(output_dtype or F32)
 
-    parts = integer_product.Affine(
-        x, _checked(_spread(scale, x, block_size)), _spread(zero_point, x, block_size)
-    )
-    return integer_product.remember(pointwise(element, *parts), parts)
+    return pointwise(element, x, _checked(_spread(scale, x, block_size)), _spread(zero_point, x, block_size))
 
 
 @lowers("torchao.quantize_affine.default", whole=True)

@@ -101,9 +101,8 @@ def _biased(root: Attention, job: Job, module: Module) -> str:
     extents = {"batch": sym.product(batch), "row": queries, "key": root.k.shape[-2]}
     code = Function(module, extents, ["dot: f32"])
     in_batch, row, key = code.indices
-    score = variable("dot", F32) * root.scale
-    if root.bias is not None:
-        score += job.read(root.bias, (*shapes.unflatten(in_batch, batch), row, key))
+    at = (*shapes.unflatten(in_batch, batch), row, key)
+    score = root.score_of(variable("dot", F32), [job.read(term, at) for term in root.terms])
     if root.causal is not None:
         score = expr.select(key <= row + root.causal, score, -math.inf)
     code.line(f"return {code.values([score])[0]};")
