@@ -72,7 +72,8 @@ def run(args: argparse.Namespace) -> int:
         device = get_device(args.device)
         error = _self_test(device)
     except DeviceError as problem:
-        code, advice = cli.NO_DEVICE, [str(problem)]
+        code = cli.NO_DEVICE
+        advice = [str(problem)]
     else:
         code = 0 if error < 1e-5 else cli.FAILED
         data |= {"device": device.name, "driver": device.driver.name, "self_test": error}

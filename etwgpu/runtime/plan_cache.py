@@ -8,6 +8,7 @@ import os
 import threading
 import zlib
 from collections.abc import Callable, Iterable
+from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 
@@ -82,7 +83,7 @@ def _key(graph: Graph, target: Target, options: Options) -> str:
             return {"blob": value.digest}
         if isinstance(value, Sym):
             return {"row": table.add(value)}
-        return vars(value) if hasattr(value, "__dataclass_fields__") else {"repr": repr(value)}
+        return vars(value) if is_dataclass(value) else {"repr": repr(value)}
 
     text = json.dumps([graph, target, options], default=plain) + repr(table.rows) + source_digest()
     return hashlib.sha256(text.encode()).hexdigest()

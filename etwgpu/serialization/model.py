@@ -151,7 +151,8 @@ def _contiguous(slot: pte.TensorSlot, model: Model) -> pte.TensorSlot:
     if slot.dim_order == plain:
         return slot
     checks.require(sorted(slot.dim_order) == list(plain), "a tensor's dim order is invalid")
-    key, shape = f"{slot.key}/{slot.dim_order}/{slot.type}", [slot.type.shape[d] for d in slot.dim_order]
+    key = f"{slot.key}/{slot.dim_order}/{slot.type}"
+    shape = [slot.type.shape[d] for d in slot.dim_order]
     if key not in model.named:
         stored = np.frombuffer(model.named[slot.key][: checks.nbytes(slot.type)], slot.type.dtype.numpy)
         model.named[key] = memoryview(stored.reshape(shape).transpose(np.argsort(slot.dim_order)).tobytes())
@@ -168,7 +169,8 @@ def _stock_signature(code: pte.MethodCode) -> Signature:
     arguments = checks.tree(Tree("dict", args.children + kwargs.children, names))
     flat = Tree() if len(code.outputs) == 1 else Tree("tuple", (Tree(),) * len(code.outputs))
 
-    read = {slot for call in code.instructions for slot in getattr(call, "args", ())} | set(code.outputs)
+    calls = [call for call in code.instructions if isinstance(call, pte.KernelCall | pte.DelegateCall)]
+    read = {slot for call in calls for slot in call.args} | set(code.outputs)
     read |= {
         item.id for slot in code.slots if isinstance(slot, list) for item in slot if isinstance(item, Ref)
     }

@@ -61,17 +61,10 @@ class Reference(c_void_p):
 class Recording(Encoded):
     """An encoder, and once that is finished, its command buffer as the one item of `finished`."""
 
-    # Takes over sealed commands that are dropped before their submit.
-    if_dropped: Callable[["Recording"], None] | None = None
-
     def __init__(self, raw: Reference, commands: Commands) -> None:
         self.raw = raw
         self.commands = commands
         self.finished: list[int] = []
-
-    def __del__(self) -> None:
-        if self.if_dropped:
-            self.if_dropped(self)
 
 
 class _Mapping:
@@ -285,9 +278,6 @@ class CDriver(Driver):
 
     def submit(self, encoded: Sequence[Any]) -> None:
         before = self.submission
-        # A second submit would abort the process, so nothing takes them over from here on.
-        for recording in encoded:
-            recording.if_dropped = None
         try:
             self._finish_and_submit(encoded)
         except KeyboardInterrupt:

@@ -8,6 +8,7 @@ import ctypes
 import importlib.util
 import os
 import sys
+import weakref
 from collections.abc import Mapping, Sequence
 from ctypes import POINTER, c_float, c_size_t, c_uint32, c_uint64, c_void_p, pointer
 from functools import cache
@@ -104,7 +105,10 @@ class WgpuNative(CDriver):
     name = f"wgpu-native {VERSION}, through its C API"
 
     def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
-        self._unwanted: list[tuple[Recording, Sequence[Launch]]] = []
+        # A copy of each sealed recording, and its undo. A finalizer could not rescue the original: by
+        # then the collector may have released its buffers.
+        self._sealed: dict[weakref.ref[Recording], tuple[Recording, Sequence[Launch]]] = {}
+        self._unwanted: list[weakref.ref[Recording]] = []
         super().__init__(adapter, features, limits)
 
     def seal(self, encoded: Any, undo: Sequence[Launch]) -> None:
@@ -113,11 +117,19 @@ class WgpuNative(CDriver):
         except DeviceError:
             self.library.wgpuCommandBufferRelease(encoded.finished.pop())
             raise
-        encoded.if_dropped = lambda dropped: self._unwanted.append((dropped, undo))
+        twin = Recording(encoded.raw, encoded.commands)
+        twin.finished = encoded.finished
+        self._sealed[weakref.ref(encoded, self._unwanted.append)] = twin, undo
+
+    def submit(self, encoded: Sequence[Any]) -> None:
+        # A second submit would abort the process, so from here on they are not swept, come what may.
+        for recording in encoded:
+            self._sealed.pop(weakref.ref(recording), None)
+        super().submit(encoded)
 
     def sweep(self) -> None:
         while self._unwanted:
-            recording, undo = self._unwanted.pop()
+            recording, undo = self._sealed.pop(self._unwanted.pop())
             for buffer in _mapped(recording):
                 # Submitting a mapped buffer aborts the process. Unmapping one twice only fails.
                 with contextlib.suppress(DeviceError):

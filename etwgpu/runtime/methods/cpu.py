@@ -11,7 +11,7 @@ from etwgpu.errors import InputError
 from etwgpu.ir.dtype import DType
 from etwgpu.runtime.methods.arguments import from_torch, to_torch
 from etwgpu.serialization import checks
-from etwgpu.serialization.kernels import Kernel
+from etwgpu.serialization.kernels import OutVariant
 
 # All our tensors are contiguous, so ATen's ops can stand in and spare the import of executorch.
 _STAND_INS = {
@@ -49,7 +49,7 @@ def _lookup(name: str) -> Any:
         return None
 
 
-def describe(name: str) -> Kernel | None:
+def describe(name: str) -> OutVariant | None:
     """The kernel of that name, from torch's schemas."""
     if find(name) is None:
         return None
@@ -67,13 +67,14 @@ def describe(name: str) -> Kernel | None:
     family = name.rpartition(".")[0]
     in_place = family.startswith("aten.") and family.endswith("_") and not family.endswith("__")
     if not in_place and not any(argument.is_out for argument in arguments):
-        return Kernel(name, tuple(map(role, arguments)))
+        return OutVariant(name, tuple(map(role, arguments)))
     family = family.removesuffix("_") if in_place else family
     packet = _lookup(family)
     for typed, overload in itertools.product((False, True), packet.overloads() if packet else ()):
-        other, ignored = getattr(packet, overload)._schema.arguments, _PLACEMENT + ("dtype",) * typed
+        other = getattr(packet, overload)._schema.arguments
+        ignored = (*_PLACEMENT, "dtype") if typed else _PLACEMENT
         if not any(a.is_out for a in other) and essence(other, ignored) == essence(arguments, _PLACEMENT):
-            return Kernel(f"{family}.{overload}", tuple(map(role, arguments)), typed)
+            return OutVariant(f"{family}.{overload}", tuple(map(role, arguments)), typed)
     return None
 
 

@@ -1,8 +1,7 @@
 """Turns the instructions of a .pte into steps. Plain kernel calls join into graphs for the GPU."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
 
 from etwgpu.ir import sym
 from etwgpu.ir.graph import Graph, Node, Ref, StateSpec, TensorType
@@ -24,6 +23,9 @@ from etwgpu.runtime.methods.verdicts import Verdicts
 from etwgpu.serialization import checks, kernels, model, pte
 from etwgpu.serialization.blob import Blob
 
+# An address in ExecuTorch's memory plan.
+_Place = tuple[int, int, int]
+
 
 def steps_of(file: model.Model, verdicts: Verdicts | None = None) -> dict[str, MethodSteps]:
     verdicts = verdicts or Verdicts()
@@ -43,7 +45,8 @@ def steps_of(file: model.Model, verdicts: Verdicts | None = None) -> dict[str, M
 
 def _named(method: model.MethodFile) -> Iterator[tuple[int, pte.TensorSlot, str]]:
     """Each tensor that is no input, with its slot and, if it is a buffer, its name."""
-    names, inputs = dict(enumerate(method.signature.outer)), set(method.code.inputs)
+    names = dict(enumerate(method.signature.outer))
+    inputs = set(method.code.inputs)
     for slot, tensor in enumerate(method.code.slots):
         if isinstance(tensor, pte.TensorSlot) and slot not in inputs:
             yield slot, tensor, names.get(slot) or tensor.name
@@ -57,26 +60,33 @@ class _Builder:
         precision: str,
         verdicts: Verdicts,
     ) -> None:
-        self.method, self.code, self.shared, self.precision = method, method.code, shared, precision
-        self.schedule = MethodSteps(list(self.code.slots))
-        self.slots, self.steps = self.schedule.slots, self.schedule.steps
+        self.method = method
+        self.code = method.code
+        self.shared = shared
+        self.precision = precision
+        self.result = MethodSteps(list(self.code.slots))
+        self.slots = self.result.slots
+        self.steps = self.result.steps
         self.blocked = {omission.op for omission in method.signature.omissions if omission.blocked}
-        self.variable = self.schedule.variable = set(self.code.inputs)
-        self.tensor, self.on_gpu, self.empty = self.schedule.tensor, self.schedule.on_gpu, self.schedule.empty
+        self.variable = self.result.variable = set(self.code.inputs)
+        self.tensor = self.result.tensor
+        self.on_gpu = self.result.on_gpu
+        self.empty = self.result.empty
         # The slot last written at each of ExecuTorch's addresses.
         self.tenants = {self.slots[i].place: i for i in self.code.inputs if self.place(i)}
-        self.first: dict[Any, int] = {}
+        self.first: dict[_Place, int] = {}
         self.pending: list[Node] = []
         self.verdicts = verdicts
 
     def build(self) -> MethodSteps:
-        code, schedule = self.code, self.schedule
+        code, result = self.code, self.result
         self.find_buffers()
         calls = [self.translate(position, call) for position, call in enumerate(code.instructions)]
         written = {slot for call in checks.flat(calls) for slot in call.outputs}
-        schedule.changed = [slot for slot in code.inputs if slot in written and self.tensor(slot)]
-        self.schedule.numbers = {slot for slot in written | self.variable if not self.tensor(slot)}
-        starts, targets = {}, {call.target for call in code.instructions if isinstance(call, pte.JumpUnless)}
+        result.changed = [slot for slot in code.inputs if slot in written and self.tensor(slot)]
+        self.result.numbers = {slot for slot in written | self.variable if not self.tensor(slot)}
+        starts = {}
+        targets = {call.target for call in code.instructions if isinstance(call, pte.JumpUnless)}
         for position, call in enumerate([*calls, []]):
             if position in targets:
                 self.flush()
@@ -84,12 +94,12 @@ class _Builder:
             for step in call:
                 self.add(step)
         count = len(list(self.method.signature.results.paths()))
-        schedule.results = [
+        result.results = [
             self.visible(self.defined(slot)) for slot in code.outputs[len(code.outputs) - count :]
         ]
         self.flush()
-        read = {*schedule.results, *schedule.changed, *(slot for step in self.steps for slot in step.inputs)}
-        read |= set(schedule.states)
+        read = {*result.results, *result.changed, *(slot for step in self.steps for slot in step.inputs)}
+        read |= set(result.states)
         for step in self.steps:
             if isinstance(step, Jump):
                 step.target = starts[step.target]
@@ -99,10 +109,15 @@ class _Builder:
                 ]
                 step.outputs = [slot for slot, _ in kept]
                 step.graph = replace(step.graph, outputs=[value for _, value in kept])
-        return schedule
+        return result
 
-    def place(self, slot: int) -> Any:
-        return (tensor := self.tensor(slot)) and tensor.place
+    def place(self, slot: int) -> _Place | None:
+        tensor = self.tensor(slot)
+        return tensor.place if tensor else None
+
+    def same_type(self, a: int, b: int) -> bool:
+        first, second = self.tensor(a), self.tensor(b)
+        return first is not None and second is not None and first.type == second.type
 
     def state(self, id: int, name: str, key: str, kind: TensorType, update: Ref | None = None) -> StateSpec:
         checks.stored(kind)
@@ -123,7 +138,7 @@ class _Builder:
 
     def declare(self, slot: int, name: str = "") -> None:
         tensor = self.slots[slot]
-        self.schedule.states[slot] = self.state(
+        self.result.states[slot] = self.state(
             slot, name or f"{self.code.name}/{slot}", tensor.key, tensor.type
         )
         self.wrote([slot])
@@ -162,7 +177,7 @@ class _Builder:
             else:
                 graph.constants.append(constant)
         unknown = self.verdicts.unknown_ops(graph.nodes)
-        self.schedule.missing |= dict.fromkeys(unknown, "a delegate holds it, and it has no GPU lowering")
+        self.result.missing |= dict.fromkeys(unknown, "a delegate holds it, and it has no GPU lowering")
         return graph
 
     def nodes(self, call: pte.KernelCall) -> Iterator[Node]:
@@ -171,9 +186,7 @@ class _Builder:
             checks.require(len(args) >= 3 and self.tensor(args[0]), f"a call of {call.op} is incomplete")
         if name == "et_copy_index.tensor":
             yield Node(APPEND, tuple(map(Ref, args)), {}, (args[0],))
-        elif name == "aten.copy_.default" and self.slots[args[0]].type == getattr(
-            self.tensor(args[1]), "type", 0
-        ):
+        elif name == "aten.copy_.default" and self.same_type(args[0], args[1]):
             yield from (move(args[1], slot) for slot in dict.fromkeys((args[0], args[-1])))
         elif name in scalars.FUNCTIONS:
             checks.require(args, f"a call of {call.op} is incomplete")
@@ -181,7 +194,7 @@ class _Builder:
         elif name == "et_view.default":
             yield kernels.OutVariant("aten.view_copy.default", (".", ".")).node(call, self.slots)
         elif (kernel := kernels.known(call.op) or cpu.describe(call.op)) is None:
-            self.schedule.missing[call.op] = "there is no GPU lowering of this op"
+            self.result.missing[call.op] = "there is no GPU lowering of this op"
         else:
             node = kernel.node(call, self.slots)
             if kernel.op.startswith("aten.") and kernel.op.split(".")[1] + "_" == call.op.split(".")[1]:
@@ -233,7 +246,7 @@ class _Builder:
             self.flush()
             step.graph.inputs, step.inputs = [], []
             for spec, slot in given:
-                self.schedule.bind(step, spec, slot)
+                self.result.bind(step, spec, slot)
             self.steps.append(step)
         self.wrote(step.outputs)
 
@@ -247,7 +260,7 @@ class _Builder:
             self.pending.append(node)
             return
         if node.op not in scalars.FUNCTIONS and cpu.find(node.op) is None:
-            self.schedule.missing[node.op] = reason
+            self.result.missing[node.op] = reason
         node = mapped(node, lambda slot: Ref(self.visible(slot)))
         self.flush()
         results = [self.temporary(slot) if self.on_gpu(slot) else slot for slot in writes(node)]
@@ -265,22 +278,22 @@ class _Builder:
         if node.op in self.blocked:
             return "it was kept off the GPU at export"
         # The file has a stand-in for each number that is computed, which may or may not suit the op.
-        reason = None
-        for number in (lambda slot: sym.symbol(f"s{slot}", 0, 2**31 - 1), lambda slot: self.slots[slot] or 1):
-
-            def described(slot: int, number: Any = number) -> Any:
-                value = self.slots[slot]
-                return (
-                    number(slot)
-                    if slot in self.schedule.numbers and type(value) is int
-                    else getattr(value, "type", value)
-                )
-
-            typed = mapped(node, described)
-            reason = self.verdicts.refusal(node.op, typed.args, typed.kwargs)
-            if reason is None or node.op in scalars.FUNCTIONS:
-                break
+        reason = self.verdict(node, lambda slot: sym.symbol(f"s{slot}", 0, 2**31 - 1))
+        if reason is not None and node.op not in scalars.FUNCTIONS:
+            reason = self.verdict(node, lambda slot: self.slots[slot] or 1)
         return reason
+
+    def verdict(self, node: Node, number: Callable[[int], sym.Size]) -> str | None:
+        """Why the GPU cannot run the node, if `number` gives the value of each computed integer."""
+
+        def described(slot: int) -> object:
+            if tensor := self.tensor(slot):
+                return tensor.type
+            computed = slot in self.result.numbers and type(self.slots[slot]) is int
+            return number(slot) if computed else self.slots[slot]
+
+        typed = mapped(node, described)
+        return self.verdicts.refusal(node.op, typed.args, typed.kwargs)
 
     def flush(self) -> None:
         """Makes one graph of the nodes since the last step, if any of them needs the GPU."""
@@ -289,4 +302,4 @@ class _Builder:
         if all(node.op in scalars.FUNCTIONS for node in nodes) and not any(map(self.on_gpu, touched)):
             self.steps += map(HostStep, nodes)
         else:
-            self.steps.append(self.schedule.region(nodes, self.precision))
+            self.steps.append(self.result.region(nodes, self.precision))

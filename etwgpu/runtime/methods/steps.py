@@ -99,7 +99,8 @@ class MethodSteps:
             return values[slot]
 
         for node in nodes:
-            slots, node = writes(node), mapped(node, read)
+            slots = writes(node)
+            node = mapped(node, read)
             if node.op != MOVE:
                 region.graph.nodes.append(node := replace(node, results=tuple(next(ids) for _ in slots)))
             for slot, result in zip(slots, node.args if node.op == MOVE else map(Ref, writes(node))):
@@ -113,7 +114,8 @@ class MethodSteps:
 
     def bind(self, region: GpuStep, spec: InputSpec, slot: int) -> None:
         """Weights and buffers become part of the graph, so that they stay on the GPU."""
-        graph, tensor = region.graph, self.tensor(slot)
+        graph = region.graph
+        tensor = self.tensor(slot)
         if bool(tensor) != isinstance(spec.type, TensorType):
             raise FormatError("a delegate's call does not fit it")
         same = tensor and isinstance(spec.type, TensorType) and tensor.type.dtype is spec.type.dtype
@@ -140,7 +142,8 @@ def mapped(node: Node, convert: Callable[[int], Any]) -> Node:
             return [visit(item) for item in value]
         return convert(value.id) if isinstance(value, Ref) else value
 
-    args, kwargs = tuple(map(visit, node.args)), {name: visit(value) for name, value in node.kwargs.items()}
+    args = tuple(map(visit, node.args))
+    kwargs = {name: visit(value) for name, value in node.kwargs.items()}
     return replace(node, args=args, kwargs=kwargs)
 
 

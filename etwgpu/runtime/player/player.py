@@ -321,7 +321,8 @@ class Player:
     def _grow(self, values: Sequence[int], preserve: bool) -> None:
         limit = self.device.target.max_binding_bytes
         for i in self._growing:
-            old, needed = self._buffers[i], values[self._sizing.nbytes[i]]
+            old = self._buffers[i]
+            needed = values[self._sizing.nbytes[i]]
             if needed > limit:
                 raise DeviceError(f"These sizes need a buffer of {needed} bytes; the GPU allows {limit}.")
             if needed > old.size:

@@ -120,7 +120,8 @@ def fault_message(plan: Plan, status: Bytes, symbols: Mapping[str, int]) -> str:
     number = int.from_bytes(words[:4], "little")
     if not number:
         return ""
-    fault, value = plan.faults[number - 1], int.from_bytes(words[4:12], "little", signed=True)
+    fault = plan.faults[number - 1]
+    value = int.from_bytes(words[4:12], "little", signed=True)
     return _fill(fault.message, (value, *(sym.evaluate(size, symbols) for size in fault.values)))
 
 

@@ -2,7 +2,8 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -12,10 +13,10 @@ from etwgpu.errors import DeviceError, Error
 from etwgpu.ir.graph import SEED_KEY
 from etwgpu.plan.plan import Buffer
 from etwgpu.runtime.gpu.device import Device
-from etwgpu.runtime.gpu.driver import Bytes, Commands, GPUBuffer
+from etwgpu.runtime.gpu.driver import Commands, GPUBuffer
 
 # A chunk passes through the host's cache on its way from the file to the driver.
-CHUNK_BYTES = 1 << 20
+CHUNK_BYTES = 2 << 20
 # The driver holds a copy of every write until it has been submitted and has run.
 FLUSH_BYTES = 16 << 20
 
@@ -24,6 +25,8 @@ Data: TypeAlias = Callable[[str], memoryview]
 Part: TypeAlias = Callable[[str, int, int], memoryview]
 # The name of a state, and the offset of one of its segments.
 _Segment: TypeAlias = tuple[str, int]
+
+_reader = ThreadPoolExecutor(1, "etwgpu-read")
 
 
 class WeightStore:
@@ -116,19 +119,29 @@ class WeightStore:
                 clears.append(buffer)
         self.device.driver.run(Commands(copies, clears=clears))
 
-    def _chunk(self, key: str, start: int, stop: int) -> Bytes:
-        if self._part and key != SEED_KEY:
-            return np.frombuffer(self._part(key, start, stop), np.uint8)
-        return np.frombuffer(self.data(key), np.uint8)[start:stop]
+    def _chunks(self, spec: Buffer) -> Iterator[memoryview]:
+        end = spec.offset + int(spec.nbytes)
+        spans = [(start, min(start + CHUNK_BYTES, end)) for start in range(spec.offset, end, CHUNK_BYTES)]
+        if self._part is None or spec.key == SEED_KEY:
+            whole = np.frombuffer(self.data(spec.key), np.uint8)
+            yield from (whole[start:stop].data for start, stop in spans)
+        elif spans:
+            # Each chunk is read while the driver copies the one before.
+            chunk = self._part(spec.key, *spans[0])
+            for span in spans[1:]:
+                following = _reader.submit(self._part, spec.key, *span)
+                yield chunk
+                chunk = following.result()
+            yield chunk
 
     def _upload(self, spec: Buffer) -> GPUBuffer:
         driver = self.device.driver
-        nbytes = int(spec.nbytes)
-        buffer = driver.buffer(nbytes)
+        buffer = driver.buffer(int(spec.nbytes))
         if not spec.key:
             return buffer
-        for at in range(0, nbytes, CHUNK_BYTES):
-            chunk = self._chunk(spec.key, spec.offset + at, spec.offset + min(at + CHUNK_BYTES, nbytes))
+        for number, view in enumerate(self._chunks(spec)):
+            chunk = np.frombuffer(view, np.uint8)
+            at = number * CHUNK_BYTES
             driver.write(buffer, at, np.pad(chunk, (0, -chunk.size % 4)) if chunk.size % 4 else chunk)
             self._unflushed += chunk.size
             if self._unflushed >= FLUSH_BYTES:

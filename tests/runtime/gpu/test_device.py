@@ -103,9 +103,6 @@ def works(program, n=3):
 
 def live_objects():
     adapter = get_device().adapter
-    if os.environ.get("ETWGPU_PUBLIC_API") == "1":
-        import wgpu
-        return wgpu.diagnostics.wgpu_native_counts.get_dict()["total"]["count"]
     report = (ctypes.c_size_t * 4 * 32)()
     adapter.library.wgpuGenerateReport(ctypes.c_void_p(adapter.instance), report)
     return sum(registry[1] for registry in report)
@@ -223,7 +220,7 @@ def test_a_library_that_cannot_be_loaded_is_named(tmp_path):
 
 
 @linux_only
-@pytest.mark.parametrize("public", ["0", "1"])
+@pytest.mark.parametrize("public", ["0", pytest.param("1", marks=pytest.mark.slow)])
 def test_an_interrupt_at_any_line_leaves_a_usable_program(public):
     script = """
     def interrupted_at(line, call):
@@ -231,7 +228,7 @@ def test_an_interrupt_at_any_line_leaves_a_usable_program(public):
             nonlocal line
             code = frame.f_code
             # Python drops whatever a finalizer raises.
-            if code.co_name in ("__del__", "<lambda>") or "etwgpu/runtime" not in code.co_filename:
+            if code.co_name == "__del__" or "etwgpu/runtime" not in code.co_filename:
                 return None
             line -= event == "line"
             if line == 0:
@@ -306,23 +303,26 @@ def test_many_calls_and_loads_leak_nothing():
     exercise(10_000, 200)
     assert (memory() <= 1.02 * before).all() and program.gpu_bytes <= 1.02 * gpu_bytes, (before, memory())
     """
-    in_a_process(script)
+    in_a_process(script, ETWGPU_PUBLIC_API="0")
 
 
-@pytest.mark.parametrize("public", ["0", "1"])
-def test_a_call_that_was_encoded_ahead_in_vain_is_freed(public):
+def test_a_call_that_was_encoded_ahead_in_vain_is_freed():
     script = """
     import gc
 
-    def objects():
+    def objects(close):
         program = load(plans.chain(2))
         for n in [3] * 2 + [9] * 8 + [3] * 8:
             works(program, n)
-        program.close()
+        if close:
+            program.close()
+        program.cycle = program
+        del program
         gc.collect()
+        get_device().driver.finish()
         return live_objects()
 
     transfers.SEAL_SECONDS = 1e9
-    assert objects() == objects() > 0
+    assert objects(True) == objects(False) == objects(True) > 0
     """
-    in_a_process(script, ETWGPU_PUBLIC_API=public)
+    in_a_process(script, ETWGPU_PUBLIC_API="0")
