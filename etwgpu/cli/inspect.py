@@ -2,6 +2,7 @@
 
 import argparse
 from collections import Counter
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,9 @@ from etwgpu.cli import common
 from etwgpu.errors import Unsupported
 from etwgpu.ir import sym
 from etwgpu.ir.graph import TensorType
-from etwgpu.plan.plan import Dispatch, Options, Port
+from etwgpu.plan.plan import Dispatch, Port
 from etwgpu.plan.target import Target
+from etwgpu.planner.explain import Explainer
 from etwgpu.runtime.methods.from_pte import steps_of
 from etwgpu.runtime.methods.steps import GpuStep, HostStep, MethodSteps
 from etwgpu.serialization import checks, model, pte
@@ -23,25 +25,75 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", type=Path, help="a .pte file")
     common.data_option(parser)
     parser.add_argument("--ops", action="store_true", help="also count the ops on the GPU")
+    parser.add_argument(
+        "--ir", action="store_true", help="also print the tensors after each of the planner's passes"
+    )
+    parser.add_argument("--shaders", action="store_true", help="also print the WGSL")
 
 
 def run(args: argparse.Namespace) -> None:
     file = model.read(args.program, args.data)
     planned = steps_of(file)
     methods = {
-        name: _describe(file, name, planned[name]) for name in common.progress(list(planned), "methods")
+        name: _describe(file, name, planned[name], args) for name in common.progress(list(planned), "methods")
     }
     nbytes = args.program.stat().st_size
     lines = [f"{args.program}: {common.size(nbytes)}"]
     for name, method in methods.items():
         lines += ["", name, common.table(_rows(method, args.ops), indent=2)]
+        for part in (*method.get("ir", ()), *method.get("shaders", ())):
+            lines += ["", f"// {name}: {part['title']}", part["text"]]
     common.emit(args, {"file": str(args.program), "bytes": nbytes, "methods": methods}, *lines)
 
 
-def _describe(file: model.Model, name: str, schedule: MethodSteps) -> dict[str, Any]:
+@dataclass
+class _Planned:
+    """What a method's graphs come to, on a device with WebGPU's default limits."""
+
+    dispatches: int = 0
+    activation_bytes: sym.Size = 0
+    copied_states: list[str] = field(default_factory=list)
+    problems: dict[str, str] = field(default_factory=dict)
+    # By slot, the results whose shapes are in terms of the method's own sizes.
+    results: dict[int, Any] = field(default_factory=dict)
+    ir: list[dict[str, str]] = field(default_factory=list)
+    shaders: list[dict[str, str]] = field(default_factory=list)
+
+
+def _plan(file: model.Model, name: str, schedule: MethodSteps, with_ir: bool) -> _Planned:
+    method, planned = file.methods[name], _Planned()
+    given = dict(zip(method.code.inputs, method.signature.inputs))
+    for number, step in enumerate(step for step in schedule.steps if isinstance(step, GpuStep)):
+        explainer = Explainer()
+        try:
+            plan = planner.plan(step.graph, file.data, Target(), watch=explainer if with_ir else None)
+        except Unsupported as error:
+            # The bounds of a stock file need not fit each other.
+            if not step.bounded:
+                planned.problems["a delegate"] = str(error)
+            continue
+        steps = [s for s in plan.steps if isinstance(s, Dispatch)]
+        planned.dispatches += sum(sym.typical(s.groups) > 0 for s in steps)
+        planned.activation_bytes += sym.total(b.nbytes for b in plan.buffers if b.kind in _ACTIVATIONS)
+        planned.copied_states += plan.copied_states
+        for after, text in explainer.texts.items():
+            planned.ir.append({"title": f"graph {number} after {after}", "text": text})
+        for shader, label in {s.shader: s.label for s in (*plan.setup, *steps)}.items():
+            title = f"graph {number}, shader {shader}: {label}"
+            planned.shaders.append({"title": title, "text": plan.shaders[shader].source})
+        specs = zip(step.inputs, step.graph.inputs)
+        if not step.bounded and all(slot in given and given[slot].type == spec.type for slot, spec in specs):
+            planned.results |= dict(zip(step.outputs, plan.outputs))
+    return planned
+
+
+def _describe(
+    file: model.Model, name: str, schedule: MethodSteps, args: argparse.Namespace
+) -> dict[str, Any]:
     method = file.methods[name]
-    signature, graphs = method.signature, [step.graph for step in schedule.steps if isinstance(step, GpuStep)]
-    sizes = checks.flat(getattr(p.type, "shape", p.type) for p in signature.inputs)
+    signature = method.signature
+    graphs = [step.graph for step in schedule.steps if isinstance(step, GpuStep)]
+    sizes = checks.flat(p.type.shape if isinstance(p.type, TensorType) else p.type for p in signature.inputs)
     atoms = [atom for size in sizes if isinstance(size, sym.Sym) for atom in sym.symbols(size)]
     names = {atom: f"s{i}" for i, atom in enumerate(dict.fromkeys(atoms))}
 
@@ -58,25 +110,8 @@ def _describe(file: model.Model, name: str, schedule: MethodSteps) -> dict[str, 
             return {"name": label, "dtype": kind.dtype.name, "shape": list(map(dimension, kind.shape))}
         return {"name": label, "value": dimension(kind) if isinstance(kind, sym.Sym) else kind}
 
-    results = {slot: schedule.slots[slot] for slot in schedule.results}
-    problems, dispatches, activations = dict(schedule.missing), 0, [0, 0]
-    for step in (step for step in schedule.steps if isinstance(step, GpuStep)):
-        try:
-            plan = planner.plan(step.graph, file.data, Target(), Options())
-        except Unsupported as error:
-            # The bounds of a stock file need not fit each other.
-            problems |= {} if step.bounded else {"a delegate": str(error)}
-            continue
-        dispatches += sum(isinstance(s, Dispatch) and sym.typical(s.groups) > 0 for s in plan.steps)
-        held = sym.total(buffer.nbytes for buffer in plan.buffers if buffer.kind in _ACTIVATIONS)
-        activations = [activations[0] + sym.typical(held), activations[1] + sym.high(held)]
-        given = dict(zip(method.code.inputs, signature.inputs))
-        direct = all(
-            slot in given and given[slot].type == i.type for slot, i in zip(step.inputs, step.graph.inputs)
-        )
-        if direct and not step.bounded:
-            results |= dict(zip(step.outputs, plan.outputs))
-
+    planned = _plan(file, name, schedule, args.ir)
+    results = {slot: schedule.slots[slot] for slot in schedule.results} | planned.results
     bounded = all(atom.hi < sym.INT64_MAX for atom in names)
     return {
         "inputs": [typed(p.name, p.type) for p in signature.inputs],
@@ -89,19 +124,25 @@ def _describe(file: model.Model, name: str, schedule: MethodSteps) -> dict[str, 
         ],
         "precision": graphs[0].precision if graphs else "f32",
         "ops": dict(Counter(node.op for graph in graphs for node in graph.nodes).most_common()),
-        "dispatches": dispatches,
+        "dispatches": planned.dispatches,
         "weight_bytes": sum(
             {c.key: checks.nbytes(c.type) for graph in graphs for c in graph.constants}.values()
         ),
         "state_bytes": sum(
             {s.name: checks.nbytes(s.type) for graph in graphs for s in graph.states}.values()
         ),
-        "activation_bytes": {"typical": activations[0], "max": activations[1] if bounded else None},
+        "copied_states": planned.copied_states,
+        "activation_bytes": {
+            "typical": sym.typical(planned.activation_bytes),
+            "max": sym.high(planned.activation_bytes) if bounded else None,
+        },
         "not_delegated": [vars(omission) for omission in signature.omissions],
         "cpu_ops": sorted(
             {step.node.op for step in schedule.steps if isinstance(step, HostStep) and step.torch}
         ),
-        "cannot_run": problems,
+        "cannot_run": schedule.missing | planned.problems,
+        **({"ir": planned.ir} if args.ir else {}),
+        **({"shaders": planned.shaders} if args.shaders else {}),
     }
 
 
@@ -131,8 +172,9 @@ def _rows(method: dict[str, Any], with_ops: bool) -> list[tuple[str, str]]:
         ],
         "Ops": [f"{count:4} {op}" for op, count in method["ops"].items() if with_ops],
         "Weights": [common.size(method["weight_bytes"])],
-        "State": [common.size(method["state_bytes"])] * bool(method["state_bytes"]),
-        "Activations": [common.size(typical) + " at typical sizes" * bool(method["sizes"]) + growth],
+        "State": [common.size(method["state_bytes"])] if method["state_bytes"] else [],
+        "Copied at each call": method["copied_states"],
+        "Activations": [common.size(typical) + (" at typical sizes" if method["sizes"] else "") + growth],
         "Not delegated": [
             f"{what}; {len(nodes)} of them, the first at "
             + f"{nodes[0]['module']} {nodes[0]['source']}".strip()

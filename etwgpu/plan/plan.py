@@ -73,7 +73,7 @@ class Dispatch:
     """Runs `groups` workgroups; zero skips it, which is how live sizes choose between routes.
 
     Any grid `(x, y, 1)` with `x * y >= groups` will do: the shader numbers its workgroups row by
-    row and ignores the surplus. `params` are written as i32, clamped to that range.
+    row and ignores the surplus. `params` are written as i32; `Plan.checks` see to it that they fit.
     """
 
     shader: int

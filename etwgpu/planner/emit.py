@@ -11,6 +11,7 @@ from etwgpu.plan.plan import Check, Dispatch, Plan, Port, Readback, Shader
 from etwgpu.planner.fusion import Group
 from etwgpu.planner.generate import Schedule
 from etwgpu.planner.in_place import Placement
+from etwgpu.planner.index_limits import index_checks
 from etwgpu.planner.memory import Memory
 from etwgpu.shaders.job import Kernel
 from etwgpu.shaders.wgsl.storage import MAX_INDEX
@@ -71,6 +72,8 @@ def emit(graph: TensorGraph, placement: Placement, schedule: Schedule, memory: M
             requirement.condition, Check(requirement.condition, requirement.message, requirement.values)
         )
     plan.checks = list(checks.values())
+    for submit in (schedule.setup, *(stage.kernels for stage in schedule.stages)):
+        plan.checks += index_checks(submit)
     room = [p.nbytes <= min(p.segments * target.segment_bytes, MAX_INDEX * p.dtype.itemsize) for p in used]
     plan.guards = [guard for guard in dict.fromkeys([*room, *context.guards]) if guard != 1]
     if 0 in plan.guards:

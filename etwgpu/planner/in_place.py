@@ -5,7 +5,7 @@ value is made apart, and copied into the state at the end.
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Literal
 
@@ -58,8 +58,14 @@ def place_writes(graph: TensorGraph, undo: Literal["faults", "always", "never"])
         undone = _journal(written, writes)
         copied += [s for s, chain in chains.items() if any(isinstance(x, Map) for x in chain)]
     if writes.after:
-        kept = [x for new in undone for x in writes.after[new][-2:] if x in undone[new].operands]
-        flow = Flow(graph, [*results, *written, *kept], writes)
+        # Made just before its write, a journal's entry can share a dispatch with the work around it.
+        kept = {
+            x: graph.origins.get(new, 0)
+            for new, back in reversed(undone.items())
+            for x in back.operands
+            if x is not new
+        }
+        flow = Flow(replace(graph, origins={**graph.origins, **kept}), [*results, *written, *kept], writes)
     return Placement(
         flow, outputs, undone, [s for s in dict.fromkeys(copied) if typical_bytes(s) > SMALL_BYTES]
     )

@@ -34,13 +34,14 @@ def plan(
     target: Target,
     options: Options | None = None,
     ready: Ready | None = None,
-    watch: Watch = lambda name, result: None,
+    watch: Watch | None = None,
 ) -> Plan:
     """How to run `graph` on `target`. `data` gives the bytes of a weight.
 
     `ready` hears of the largest shaders as they are written, and `watch` of the result of each pass.
     """
     options = options or Options()
+    watch = watch or (lambda name, result: None)
     half = graph.precision == "f16"
     sys.setrecursionlimit(max(sys.getrecursionlimit(), RECURSION))
 

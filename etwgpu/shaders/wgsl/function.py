@@ -76,6 +76,11 @@ class Code(Statements):
             self._names[size] = text if text.isidentifier() else self.let(text)
         return self._names[size]
 
+    def _exact(self, size: Size) -> str:
+        """An index whose value matters, and not only its low 32 bits."""
+        self.module.exact_indices[size] = None
+        return self.index(size)
+
     def _is_in_loop(self, factors: sym.Monomial) -> bool:
         return any(atom.indices & self._loop_indices for atom in factors)
 
@@ -91,7 +96,7 @@ class Code(Statements):
         if atom.op == "where":
             test, yes, no = atom.args
             return self.let(f"select({self.index(no)}, {self.index(yes)}, {self.condition(test)})")
-        a, b = map(self.index, atom.args)
+        a, b = map(self._exact, atom.args)
         if atom.op in ("min", "max"):
             return self.let(f"{atom.op}({a}, {b})")
         if all(map(sym.never_negative, atom.args)):
@@ -118,10 +123,10 @@ class Code(Statements):
         """Whether a size is not zero, as a bool."""
         (factors, _), *others = sym.terms(size)
         if others or not sym.indices(size):
-            return self.let(f"{self.index(size)} != 0")
+            return self.let(f"{self._exact(size)} != 0")
         forms = {"positive": "{} > 0", "zero": "{} == 0"}
         tests = [
-            self.let(forms[atom.op].format(self.index(atom.args[0])))
+            self.let(forms[atom.op].format(self._exact(atom.args[0])))
             if atom.op in forms and atom.indices
             else self.let(f"{self.index(sym.of(atom))} != 0")
             for atom in factors
@@ -171,7 +176,7 @@ class Code(Statements):
         return str(node.detail)
 
     def _size(self, node: Expr) -> str:
-        return self.condition(node.sizes[0]) if node.dtype is BOOL else self.index(node.sizes[0])
+        return self.condition(node.sizes[0]) if node.dtype is BOOL else self._exact(node.sizes[0])
 
     def _after(self, node: Expr) -> str:
         effect, value = node.args

@@ -37,6 +37,7 @@ class Module:
         self.features: set[str] = set()
         self.extensions: set[str] = set()
         self.has_unchecked_addresses = False
+        self.exact_indices: dict[Size, None] = {}
         self._has_barriers = False
         self._slots: dict[Storage, int] = {}
         self._numbers: dict[Symbol, int] = {}
@@ -95,6 +96,7 @@ class Module:
             self._refer(own)
         self.features |= routine.features
         self.extensions |= routine.extensions
+        self.exact_indices |= dict.fromkeys(routine.exact_indices)
         self._has_barriers |= routine.has_barriers
         self.has_unchecked_addresses |= routine.has_unchecked_addresses
 
@@ -122,6 +124,7 @@ class Module:
             symbols=tuple(self._numbers),
             features=frozenset(self.features),
             extensions=frozenset(self.extensions),
+            exact_indices=tuple(self.exact_indices),
             has_barriers=self._has_barriers,
             has_unchecked_addresses=self.has_unchecked_addresses,
         )

@@ -80,6 +80,8 @@ class Routine:
     # What it asks of the device, and of the WGSL language.
     features: frozenset[str]
     extensions: frozenset[str]
+    # The indices that must fit int32, since they are divided, compared or used as numbers.
+    exact_indices: tuple[Size, ...]
     has_barriers: bool
     # Whether data that nothing has checked takes part in an address.
     has_unchecked_addresses: bool

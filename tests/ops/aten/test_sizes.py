@@ -86,3 +86,28 @@ def test_an_op_that_would_see_another_rank_refuses_the_call(op, args):
     assert run(np.ones((2, 4), np.float32))[0].size == 8
     with pytest.raises(InputError, match="eager squeezes it away"):
         run(np.ones((1, 4), np.float32))
+
+
+def test_an_index_beyond_int32_is_exact_where_the_host_can_help_and_else_refused():
+    g = Sketch()
+    x, stride = g.input(N), g.integer(1)
+    table = g("view_copy", g("sub.Tensor", g("unsqueeze_copy", x, 1), g("mul.Scalar", x, 2)), [-1])
+    run = g.load(g("slice_copy.Tensor", table, 0, -2), g("slice_copy.Tensor", table, 0, 0, None, stride))
+    for n in (5, 40_000, 5):
+        x = np.arange(n, dtype=np.float32)
+        last, spread = run(x, n * n // 3)
+        flat = np.arange(0, n * n, n * n // 3)
+        assert last.tolist() == (x[-1] - 2 * x[-2:]).tolist()
+        assert spread.tolist() == (x[flat // n] - 2 * x[flat % n]).tolist()
+    x = np.arange(70_000, dtype=np.float32)
+    with pytest.raises(InputError, match="index arithmetic"):
+        run(x, 2**30)
+    assert g.load(g.graph.outputs[0])(x, 1)[0].tolist() == (x[-1] - 2 * x[-2:]).tolist()
+
+
+def test_an_integer_argument_beyond_int32_is_refused_as_a_position():
+    g = Sketch()
+    run = g.load(g("tril", g.input(5, 5), g.integer()))
+    assert run(np.ones((5, 5), np.float32), -4)[0].sum() == 1
+    with pytest.raises(InputError, match="index arithmetic"):
+        run(np.ones((5, 5), np.float32), 2**32 - 1)
