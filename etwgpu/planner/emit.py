@@ -17,7 +17,8 @@ from etwgpu.shaders.job import Kernel
 from etwgpu.shaders.wgsl.storage import MAX_INDEX
 
 
-def emit(graph: TensorGraph, placement: Placement, schedule: Schedule, memory: Memory) -> Plan:
+def emit(placement: Placement, schedule: Schedule, memory: Memory) -> Plan:
+    graph = placement.graph
     context = schedule.context
     target, storages = context.target, context.storages
     plan = Plan(target.segment_bytes, memory.buffers)

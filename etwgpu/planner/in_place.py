@@ -5,17 +5,16 @@ value is made apart, and copied into the state at the end.
 """
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
 
-from etwgpu.ir import expr, formula, shapes, sym
-from etwgpu.ir.expr import Expr
+from etwgpu.ir import formula
 from etwgpu.ir.primitives import Scatter
-from etwgpu.ir.sym import Size
-from etwgpu.ir.tensor import Map, State, Tensor, build
+from etwgpu.ir.tensor import Map, State, Tensor
 from etwgpu.ir.tensor_graph import Output, TensorGraph
 from etwgpu.planner.dataflow import Flow, Writes, makes_checks, typical_bytes
+from etwgpu.planner.undo import checked_first, journal
 
 # A state of a few numbers, such as a counter, is not worth naming as copied.
 SMALL_BYTES = 64
@@ -23,6 +22,7 @@ SMALL_BYTES = 64
 
 @dataclass
 class Placement:
+    graph: TensorGraph
     flow: Flow
     # The graph's outputs, each with memory of its own.
     outputs: list[Output]
@@ -50,24 +50,23 @@ def place_writes(graph: TensorGraph, undo: Literal["faults", "always", "never"])
             break
         direct |= conflicts
 
+    checking = [x for x in flow.tensors if isinstance(x, Map) and makes_checks(x)]
+    may_fail = bool(written and (checking or flow.items))
+    if undo == "faults" and may_fail and not flow.items and (guarded := checked_first(graph, checking)):
+        return place_writes(guarded, "never")
+
     copied = [
         s for s, values in graph.updates.items() if direct[s] < len(values) or s in ordering.saved_whole
     ]
     undone: dict[Tensor, Tensor] = {}
-    if undo == "always" or (undo == "faults" and (flow.items or any(map(makes_checks, flow.tensors)))):
-        undone = _journal(written, writes)
+    if undo == "always" or (undo == "faults" and may_fail):
+        undone = journal(written, writes)
         copied += [s for s, chain in chains.items() if any(isinstance(x, Map) for x in chain)]
     if writes.after:
-        # Made just before its write, a journal's entry can share a dispatch with the work around it.
-        kept = {
-            x: graph.origins.get(new, 0)
-            for new, back in reversed(undone.items())
-            for x in back.operands
-            if x is not new
-        }
-        flow = Flow(replace(graph, origins={**graph.origins, **kept}), [*results, *written, *kept], writes)
+        kept = [x for new, back in undone.items() for x in back.operands if x is not new]
+        flow = Flow(graph, [*results, *written, *kept], writes)
     return Placement(
-        flow, outputs, undone, [s for s in dict.fromkeys(copied) if typical_bytes(s) > SMALL_BYTES]
+        graph, flow, outputs, undone, [s for s in dict.fromkeys(copied) if typical_bytes(s) > SMALL_BYTES]
     )
 
 
@@ -164,33 +163,3 @@ class _Ordering:
 
 def _is_aligned(x: Map, aligned: dict[Tensor, bool]) -> bool:
     return all(aligned[r.detail] and formula.keeps_order(r, x.shape) for r in x.reads if r.detail in aligned)
-
-
-def _journal(written: list[Tensor], writes: Writes) -> dict[Tensor, Tensor]:
-    """Keeps what each write replaces, and gives the write that puts it back."""
-    undo: dict[Tensor, Tensor] = {}
-    places: dict[Tensor, Tensor] = {}
-    for new in written:
-        old = writes.overwrites[new]
-        if isinstance(new, Scatter):
-            # The layers of a model write to the same places.
-            offsets = places.setdefault(new.offsets, new.offsets.materialized())
-            kept: list[Tensor] = [offsets, _elements(old, offsets).materialized()]
-            undo[new] = Scatter("set", new, *kept)
-        else:
-            kept = [old.materialized()]
-            undo[new] = kept[0].materialized()
-        writes.after[new] = [*writes.after.get(new, ()), *kept]
-    return undo
-
-
-def _elements(x: Tensor, offsets: Tensor) -> Tensor:
-    def element(*index: Size) -> Expr:
-        offset = offsets.at(*index)
-        value = x.at(*shapes.unflatten(expr.as_index(offset, x.numel), x.shape))
-        return expr.branch(
-            (offset >= 0) & (offset < sym.min(x.numel, 2**31 - 1)), value, expr.const(0, x.dtype)
-        )
-
-    with shapes.requirements():
-        return build(offsets.shape, element)

@@ -65,4 +65,4 @@ def plan(
         watch("merge", schedule)
     memory = allocate(schedule, storages.fixed)
     verify(schedule, memory)
-    return emit(tensors, placement, schedule, memory)
+    return emit(placement, schedule, memory)

@@ -141,17 +141,20 @@ def test_a_plan_that_would_read_an_earlier_calls_scratch_is_caught(monkeypatch):
         g.plan(scattered(g)[0])
 
 
-def test_a_bad_index_leaves_every_state_as_it_was():
+@pytest.mark.parametrize("from_state", [False, True], ids=["checked first", "with a journal"])
+def test_a_bad_index_leaves_every_state_as_it_was(from_state):
     g = Sketch()
     rows, calls = g.state(4, 2, dtype=DType.float16), g.state(dtype=I64)
     at, tokens = g.input(2, dtype=I64), g.input(2, dtype=I64)
     g.update(rows, new_rows := g("index_copy", rows, 0, at, g.input(2, 2, dtype=DType.float16)))
     g.update(calls, new_calls := g("add.Scalar", calls, 1))
-    run = g.load(new_rows, new_calls, g("embedding", new_rows, tokens))
-    ones = np.ones((2, 2), np.float16)
+    tokens = g("mul.Tensor", tokens, new_calls) if from_state else tokens
+    results = new_rows, new_calls, g("embedding", new_rows, tokens)
+    assert bool(g.plan(*results).undo) == from_state
+    run, ones = g.load(*results), np.ones((2, 2), np.float16)
     run([0, 1], [0, 0], ones)
-    for at, tokens in (([1, 9], [0, 0]), ([1, 2], [0, 9])):
-        with pytest.raises(InputError, match="index 9"):
+    for at, tokens in (([1, 9], [0, 0]), ([1, 2], [0, 9]), ([-1, 2], [0, 0])):
+        with pytest.raises(InputError, match="out of range"):
             run(at, tokens, ones * 5)
     rows, calls, _ = run([0, 0], [0, 0], ones * 2)
     assert rows[:, 0].tolist() == [2, 1, 0, 0] and calls == 2

@@ -64,7 +64,7 @@ def test_random_graphs_match_eager_with_fusion_on_and_off(random):
 def test_random_methods_change_their_states_as_in_eager(random):
     model = StatefulModel(random)
     store, target = WeightStore(get_device(), model.data.__getitem__), some_target(random)
-    options = Options(fuse=random.random() < 0.8)
+    options = Options(fuse=random.random() < 0.8, undo=random.choice(["faults", "faults", "always"]))
     runners = [GraphRunner(method.graph, store, options, target) for method in model.methods]
     reader = GraphRunner(model.reader, store, options, target)
     for method in model.methods:
