@@ -161,14 +161,15 @@ def _trace(model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, *, strict
     args, kwargs = pytree.tree_map_only(torch.Tensor, distinct, (args, dict(kwargs or {})))
     module = model if isinstance(model, torch.nn.Module) else _module(model)
 
-    def traced() -> ExportedProgram:
+    def traced(strict: bool) -> ExportedProgram:
         try:
             with torch.no_grad():
                 return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
         except Exception as error:
             raise NotTraceable(f"torch.export cannot trace this model: {error}") from error
 
-    return declared_sizes.trace_keeping(traced, declared_sizes.declared(module, args, kwargs, dynamic_shapes))
+    dims = declared_sizes.declared(module, args, kwargs, dynamic_shapes)
+    return declared_sizes.trace_keeping(lambda: declared_sizes.trace_truncating(traced, strict), dims)
 
 
 def _sizes_as_traced(programs: Iterable[ExportedProgram]) -> AbstractContextManager[Any]:

@@ -1,4 +1,5 @@
 import os
+import warnings
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import etwgpu
+from etwgpu.exporter import NotTraceable, trace
 from etwgpu.serialization.files import replacing
 
 
@@ -78,3 +80,25 @@ def test_a_failed_write_leaves_the_old_file(export, tmp_path):
     assert os.listdir(tmp_path) == ["m.pte"] and path.read_bytes() == b"old"
     with pytest.raises(etwgpu.Error, match="Cannot write .*missing.*: No such file"):
         export(torch.neg, torch.ones(2)).save(tmp_path / "missing" / "m.pte")
+
+
+def test_only_torchs_own_failure_counts_as_not_traceable(export):
+    with pytest.raises(NotTraceable) as caught:
+        export(lambda x: x if x.sum() > 0 else -x, torch.ones(2))
+    assert caught.value.__cause__ is not None
+    with pytest.raises(etwgpu.ExportError) as caught:
+        export(torch.neg, torch.ones(2), constant_methods={"odd": object()})
+    assert not isinstance(caught.value, NotTraceable)
+
+
+@pytest.mark.parametrize(
+    ("layer", "effect"), [(nn.Dropout(0.1), "drop values"), (nn.BatchNorm1d(2), "update its statistics")]
+)
+def test_training_mode_is_warned_of_where_it_matters(layer, effect):
+    model = nn.Sequential(nn.Linear(2, 2), layer)
+    with pytest.warns(UserWarning, match=f"training mode, so 1 will {effect}.*eval"):
+        trace(model, torch.ones(3, 2))
+    layer.eval()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        trace(model, torch.ones(3, 2))

@@ -12,8 +12,9 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.export.graph_signature import InputSpec as TorchInputSpec
 
+from etwgpu.backend import guards
 from etwgpu.backend.buffers import buffer_name, stored_tensor
-from etwgpu.backend.from_sympy import Translator, plain_symbols
+from etwgpu.backend.from_sympy import Translator, dimensions, plain_symbols
 from etwgpu.backend.nodes import origin, unwrapped
 from etwgpu.backend.quantization import packing
 from etwgpu.ir.dtype import DType
@@ -67,6 +68,7 @@ class GraphBuilder:
                 self._values[node] = self._stored(node, spec, stored[node], spec.target in written)
             else:
                 self._values[node] = self._input(node)
+        self._check_guards(program, [node.meta["val"] for node in given])
         for node in program.graph.nodes:
             if node.target is operator.getitem:
                 self._values[node] = self._values[node.args[0]][node.args[1]]
@@ -93,6 +95,15 @@ class GraphBuilder:
         id = next(self._ids)
         self.graph.nodes.append(Node(op, args, kwargs, (id,)))
         return Ref(id)
+
+    def _check_guards(self, program: ExportedProgram, inputs: list[Any]) -> None:
+        """Makes a call fail at sizes for which the model's code would have gone another way."""
+        sizes = {size.node.expr: size for size in dimensions(inputs) if size.node.expr.is_Symbol}
+        for condition, line in guards.guards(program):
+            if guards.is_computable(condition, sizes):
+                holds = guards.compute(condition, lambda symbol: self._argument(sizes[symbol]), self._add)
+                message = f"this file holds the model only for sizes that go the example's way at {line}"
+                self.graph.nodes.append(Node("aten._assert_scalar.default", (holds, message), {}, ()))
 
     def _input(self, node: fx.Node) -> Ref:
         given = self._argument(node.meta["val"])

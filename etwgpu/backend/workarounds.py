@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import importlib.metadata
+import logging
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -19,7 +20,7 @@ from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch.export import ExportedProgram
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.fx.passes.infra.pass_base import PassResult
 from torch.utils import _pytree as pytree
@@ -93,7 +94,13 @@ def _allowing_assignments(verify: Any) -> Any:
     return verify_modules
 
 
+def _silent_logger(logger: logging.Logger) -> logging.Logger:
+    """It says that a size of 1 was fixed, of a trace that may not be the one we keep."""
+    return logging.Logger(logger.name, logging.ERROR)
+
+
 _PATCHES = (
+    Patch("torch", (2, 11), (2, 15), "torch._export.non_strict_utils", "log", _silent_logger),
     Patch("torch", (2, 11), (2, 15), "torch.export._trace", "_verify_nn_module_stack", _allowing_assignments),
     Patch(
         "torch", (2, 11), (2, 13), "torch._decomp.decompositions", "one_layer_lstm", _squeezing_lstm_states
@@ -125,6 +132,11 @@ def stop_verifying(program: ExportedProgram) -> None:
     """For an edge program that has passed ExecuTorch's verifier, and now has operands of mixed dtypes."""
     config = EdgeCompileConfig(_check_ir_validity=False)
     program._verifiers = [EXIREdgeDialectVerifier(config, class_only=True)]
+
+
+def nodes_ever_in(graph: Graph) -> list[Node]:
+    """In the order of their making, with those since erased. torchao 0.18 leaves no other trace of a fold."""
+    return [node for node in getattr(graph._graph_namespace, "_obj_to_name", ()) if isinstance(node, Node)]
 
 
 def sizes_of_one_dynamic() -> contextlib.AbstractContextManager[Any]:

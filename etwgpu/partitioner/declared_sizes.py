@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.export import AdditionalInputs, Dim, ExportedProgram, ShapesCollection
 from torch.export.dynamic_shapes import _combine_args, _tree_map_with_path
@@ -13,6 +14,8 @@ from torch.utils import _pytree as pytree
 
 from etwgpu.backend import workarounds
 from etwgpu.backend.from_sympy import dimensions
+from etwgpu.backend.guards import guards, shape_env
+from etwgpu.backend.nodes import calls, op_name
 from etwgpu.errors import ExportError
 
 
@@ -50,12 +53,31 @@ def declared(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: An
     return found
 
 
+def trace_truncating(trace: Callable[[bool], ExportedProgram], strict: bool) -> ExportedProgram:
+    """`trace(strict)`, unless that fixes an `int(size * 0.7)`, which only strict tracing follows."""
+    if strict:
+        return trace(True)
+    try:
+        program = trace(False)
+    except ExportError as error:
+        if "Constraints violated" in str(error) and "trunc" in str(error):
+            with contextlib.suppress(ExportError):
+                return trace(True)
+        raise
+    if any(guard.truncates for guard in guards(program)):
+        with contextlib.suppress(ExportError):
+            return trace(True)
+    return program
+
+
 def trace_keeping(trace: Callable[[], ExportedProgram], dims: list[Declared]) -> ExportedProgram:
     """The result of `trace`, with as many of `dims` dynamic as can be."""
     general = None
     if any(dim.size == 1 for dim in dims):
         with contextlib.suppress(ExportError), workarounds.sizes_of_one_dynamic():
             general = trace()
+        if general is not None and not _holds_above_one(general):
+            general = None
     try:
         program = trace()
     except ExportError:
@@ -85,12 +107,27 @@ def has_dynamic_one(program: ExportedProgram) -> bool:
     return any(_is_dynamic(size) and size.node.hint == 1 for size in sizes)
 
 
+def _holds_above_one(program: ExportedProgram) -> bool:
+    """In this way of tracing, a guard that a size is 1 leaves it dynamic."""
+    env = shape_env(program)
+    if env is None:
+        return False
+    sizes = {symbol: 2 if value == 1 else value for symbol, value in env.backed_var_to_val.items()}
+    return all(
+        guard.expr.xreplace(env.replacements).xreplace(sizes) not in (False, sympy.false)
+        for guard in env.guards
+    )
+
+
 def _is_dynamic(size: int | torch.SymInt) -> bool:
     return isinstance(size, torch.SymInt) and bool(size.node.expr.free_symbols)
 
 
 def _example_shapes(program: ExportedProgram) -> list[list[int | None]]:
-    results = [node.meta.get("val") for node in program.graph.output_node().all_input_nodes]
+    squeezes = [
+        node for node in calls(program.graph_module) if op_name(node.target).startswith("aten.squeeze")
+    ]
+    results = [node.meta.get("val") for node in [*squeezes, *program.graph.output_node().all_input_nodes]]
     return [
         [size.node.hint if isinstance(size, torch.SymInt) else size for size in result.shape]
         for result in results

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from etwgpu.backend.guards import guards
+
 _aten = torch.ops.aten
 
 
@@ -37,6 +39,12 @@ def without_splits(program: ExportedProgram) -> ExportedProgram:
 
 
 def warn_of_fixed(program: ExportedProgram) -> None:
+    for line in dict.fromkeys(guard.line for guard in guards(program)):
+        warnings.warn(
+            f"{line}\nThis line makes a Python value of a dynamic size, so the file is only for sizes that "
+            f"give the same one as the example. Use torch.sym_int for int, and torch.cond for a branch.",
+            stacklevel=2,
+        )
     for node in program.graph.find_nodes(op="placeholder"):
         value = node.meta.get("val")
         for dim, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):

@@ -41,8 +41,8 @@ def halved(node: Node, tensor: torch.Tensor) -> tuple[torch.Tensor, str, list[An
     """Like `compact`, for `precision="f16"`: the matrices and filters that only get multiplied."""
 
     def multiplies(user: Node) -> bool:
-        name = op_name(user.target).split(".")[1:2]
-        return all(map(multiplies, user.users)) if name == ["permute_copy"] else bool(_PRODUCTS & set(name))
+        name = op_name(user.target).removeprefix("aten.").partition(".")[0]
+        return all(map(multiplies, user.users)) if name == "permute_copy" else name in _PRODUCTS
 
     if tensor.dtype != torch.float32 or tensor.dim() < 2 or not all(map(multiplies, node.users)):
         return None

@@ -18,6 +18,7 @@ from torchao.quantization.pt2e.quantizer import (
 
 from etwgpu.backend.aliases import with_own_buffers
 from etwgpu.backend.nodes import op_name
+from etwgpu.backend.quantization import batch_norms
 from etwgpu.backend.quantization.packing import layer
 from etwgpu.errors import ExportError
 
@@ -87,11 +88,11 @@ class WgpuQuantizer(Quantizer):  # type: ignore[misc]
             if node in products:
                 x, weight = node.all_input_nodes[:2]
                 observer = PerChannelMinMaxObserver.with_args(eps=_SMALLEST_SCALE)
-                scheme = torch.per_channel_symmetric, _PRODUCTS[_kind(node)]
-                inputs, result = (
-                    {x: _ACTIVATION, weight: QuantizationSpec(torch.int8, observer, -127, 127, *scheme)},
-                    None,
+                codes = QuantizationSpec(
+                    torch.int8, observer, -127, 127, torch.per_channel_symmetric, _PRODUCTS[_kind(node)]
                 )
+                inputs = {x: _ACTIVATION, weight: codes}
+                result = None
             elif _kind(node) in _ACTIVATIONS:
                 continue
             else:
@@ -101,6 +102,7 @@ class WgpuQuantizer(Quantizer):  # type: ignore[misc]
         return model
 
     def validate(self, model: GraphModule) -> None:
+        batch_norms.check_folds(model)
         for node in filter(_is_product, model.graph.nodes):
             path = str(node.all_input_nodes[1].target)
             if not torch.fx.graph_module._get_attr(model, path).isfinite().all():
@@ -136,6 +138,7 @@ def calibrated(
         )
     args, kwargs = program.example_inputs
     module = with_own_buffers(program)
+    batch_norms.unshare(module)
     first = {name: buffer.clone() for name, buffer in module.named_buffers()}
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
@@ -149,10 +152,10 @@ def calibrated(
 
 
 def _observe(module: GraphModule, number: int, sample: Any, kwargs: dict[str, Any]) -> None:
-    named = isinstance(sample, dict)
-    call = (
-        ((), sample) if named else (tuple(sample) if isinstance(sample, list | tuple) else (sample,), kwargs)
-    )
+    if isinstance(sample, dict):
+        call: tuple[tuple[Any, ...], dict[str, Any]] = ((), sample)
+    else:
+        call = (tuple(sample) if isinstance(sample, list | tuple) else (sample,), kwargs)
     if not all(x.isfinite().all() for x in pytree.tree_leaves(call) if isinstance(x, torch.Tensor)):
         raise ExportError(f"calibration[{number}] has NaN or infinity, so no scale would be finite.")
     try:

@@ -1,0 +1,122 @@
+"""Sizes that depend on data, pass through floats, or are 1 in the example."""
+
+import math
+
+import pytest
+import torch
+from torch import nn
+from torch.export import Dim
+from torch.testing import assert_close
+
+import etwgpu
+from tests.routes import Model, check, export, lower, to_backend
+
+pytestmark = pytest.mark.usefixtures("export")
+
+
+@pytest.mark.parametrize("route", [export, to_backend])
+def test_masks_on_inner_dimensions(route):
+    def pick(self, x, rows, columns):
+        return x[:, rows][..., columns] + 1
+
+    calls = [
+        (torch.randn(2, 5, 6), torch.rand(5) < p, torch.rand(6) < q) for p, q in [(1, 1), (0, 1), (0.5, 0.5)]
+    ]
+    check(route, Model(pick), calls)
+
+
+def test_slices_of_what_a_mask_left():
+    def ends(self, x):
+        kept = x[x > 0]
+        return kept[:4], kept[-2:], kept[1::2]
+
+    check(export, Model(ends), [(torch.randn(11) + shift,) for shift in (0, -9, 9)])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
+def test_bounds_and_ranges_from_a_tensor(dtype):
+    def window(self, x, at):
+        at = at.item()
+        return x[:, at::2], x.select(0, at), torch.arange(at, at + 3)
+
+    calls = [(torch.randn(6, 5, dtype=dtype), torch.tensor(at)) for at in (1, 5, -2)]
+    check(lower, Model(window), calls, cpu_ops=() if dtype is torch.float32 else None)
+
+
+def test_a_cache_is_written_and_read_at_a_position_that_is_state():
+    def append(self, x):
+        start = self.length.item()
+        self.cache[start : start + x.shape[0]] = x
+        self.length.add_(x.shape[0])
+        return self.cache[: self.length.item()] * 2
+
+    model = Model(append, cache=torch.zeros(16, 2), length=torch.tensor(0))
+    check(export, model, [(torch.randn(rows, 2),) for rows in (3, 2, 5)], [{0: Dim.DYNAMIC(max=8)}])
+
+
+def test_a_write_through_a_slice_follows_pythons_rules_for_bounds():
+    def negate(self, x, bounds):
+        start, stop = bounds.tolist()
+        y = x + 1
+        y[start:stop] *= -1
+        return y
+
+    check(
+        export,
+        Model(negate),
+        [(torch.randn(7), torch.tensor(b)) for b in ([1, 4], [-3, 99], [5, 2], [-9, -1])],
+    )
+
+
+def test_sizes_through_floats():
+    def resize(self, x):
+        n = x.shape[0]
+        return x[: int(n * 0.7)] * n**-0.5, x.new_ones(math.ceil(n / 8)), x.new_ones(math.floor(n / 2.5))
+
+    calls = [(torch.randn(n),) for n in (20, 30, 90, 41)]
+    check(export, Model(resize), calls, [{0: Dim.DYNAMIC(min=20)}])
+
+
+@pytest.mark.parametrize("route", [export, to_backend])
+def test_sizes_at_which_the_models_code_goes_another_way_are_refused(route):
+    def parity(self, x):
+        return x * 2 if x.shape[0] % 3 else -x
+
+    with pytest.warns(UserWarning, match=r"(?s)test_sizes.py:\d+: return x \* 2 if.*torch.cond"):
+        program = etwgpu.load(route(Model(parity), (torch.ones(4),), (({0: Dim.AUTO},),)).buffer)
+    for x in (torch.randn(8), torch.randn(1)):
+        assert_close(program(x), x * 2)
+    with pytest.raises(etwgpu.InputError, match="example's way at test_sizes.py"):
+        program(torch.ones(6))
+
+
+def test_arithmetic_that_executorch_lacks_outside_a_delegate_names_its_line():
+    class Scale(nn.Module):
+        def forward(self, x):
+            return x / x.shape[0] ** 0.5
+
+    with pytest.raises(etwgpu.ExportError, match=r"(?s)test_sizes.py:\d+: return x / .*pow.*on a tensor"):
+        export(Scale(), (torch.ones(4, dtype=torch.float64),), [{0: Dim.DYNAMIC}])
+
+
+@pytest.mark.parametrize("dim", [Dim.AUTO, Dim("batch", max=8)], ids=["auto", "named"])
+def test_a_batch_of_one_stays_dynamic(dim):
+    model = nn.Sequential(nn.Linear(4, 6), nn.LayerNorm(6), nn.Flatten()).eval()
+    program = etwgpu.load(export(model, (torch.ones(1, 3, 4),), [{0: dim}]).buffer)
+    for batch in (5, 1, 2):
+        x = torch.randn(batch, 3, 4)
+        assert_close(program(x), model(x))
+
+
+@pytest.mark.parametrize("model", [lambda x: x.squeeze() * 2, lambda x: x * 2 if x.shape[0] == 1 else x * 3])
+def test_a_model_that_depends_on_a_batch_of_one_is_right_for_it_and_warns(model):
+    with pytest.warns(UserWarning, match="fixed dimension 0 of x at 1.*size of 2 or more"):
+        program = etwgpu.load(export(model, (torch.ones(1, 3),), {"x": {0: Dim.AUTO}}).buffer)
+    x = torch.randn(1, 3)
+    assert_close(program(x), model(x))
+
+
+def test_to_edge_says_that_a_chunk_fixed_the_batch():
+    model = Model(lambda self, x: torch.sub(*x.chunk(2, 1)))
+    with pytest.warns(UserWarning, match="fixed dimension 0 of .* at 5.*chunk"):
+        to_backend(model, (torch.ones(5, 6),), (({0: Dim("rows", max=9)},),))
