@@ -14,7 +14,7 @@ PART = 24
 # Sealed commands that no call wants cost one run in vain. So they are made only after this many
 # equal calls, and only for calls so short that the host's part counts.
 SEAL_AFTER = 4
-SEAL_SECONDS = 0.02
+SEAL_SECONDS = 0.05
 
 
 def roomy(nbytes: int) -> int:
