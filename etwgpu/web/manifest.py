@@ -22,8 +22,6 @@ from etwgpu.serialization import model, pte
 VERSION = 2
 # JavaScript's numbers hold integers below this exactly.
 EXACT = 2**53
-# Of the features that shaders name, these belong to the browser's WGSL, and not to a device.
-_LANGUAGE_FEATURES = frozenset({"packed_4x8_integer_dot_product"})
 _DEFAULTS = Target(browser=True)
 # In the order of preference. All have one binding size, and so they cut the weights alike.
 TARGETS = {
@@ -118,10 +116,10 @@ def interface(inputs: list[InputSpec]) -> Json:
 def plans(graphs: list[tuple[Graph, Options]], data: Data, target: Target) -> tuple[list[Json], Json]:
     """The plan of each graph, and what a device needs for them."""
     made = [_plan(graph, data, target, options) for graph, options in graphs]
-    features = {feature for plan in made for shader in plan.shaders for feature in shader.features}
+    shaders = [shader for plan in made for shader in plan.shaders]
     needs = {
-        "features": sorted(features - _LANGUAGE_FEATURES),
-        "language": sorted(features & _LANGUAGE_FEATURES),
+        "features": sorted({feature for shader in shaders for feature in shader.features}),
+        "language": sorted({extension for shader in shaders for extension in shader.extensions}),
         "limits": {"maxComputeWorkgroupStorageSize": target.max_workgroup_bytes},
         "fallback": target.software,
     }

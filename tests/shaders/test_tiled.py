@@ -81,11 +81,11 @@ def test_packed_bytes(tile, force_tile, kernels):
     g = Sketch()
     codes = g.input(131, 301, dtype=DType.int8), g.input(70, 301, dtype=DType.int8)
     dequantize = "quantized_decomposed.dequantize_per_tensor.default"
-    runner = runner_for(g, g("linear", *(g(dequantize, x, 1.0, 0, -128, 127, DType.int8) for x in codes)))
+    runner = runner_for(g, g("linear", *(g(dequantize, x, 0.5, 0, -128, 127, DType.int8) for x in codes)))
     check_calls(
         runner,
         lambda random: [random.integers(-128, 128, shape, np.int8) for shape in ((131, 301), (70, 301))],
-        lambda a, b: [a.astype(np.int32) @ b.T.astype(np.int32)],
+        lambda a, b: [a.astype(np.int32) @ b.T.astype(np.int32) / 4],
     )
     assert kernels.taken(runner) == {tile}
     assert (PACKED_DOT in kernels[0].routine.extensions) == runner.target.packed_dot

@@ -57,17 +57,11 @@ def test_a_storage_that_is_read_and_written_has_one_slot(code):
     assert finished(code).accessors == ((Accessor(0, "load", 1), Accessor(0, "store", 1)),)
 
 
-@pytest.mark.parametrize(
-    ("checked_size", "extent", "safe"),
-    [(N, N, True), (None, N, False), (N + 1, N, False), (N - 1, N - 1, False)],
-    ids=["checked", "unchecked", "checked against more", "may be empty"],
-)
-def test_only_a_checked_gather_needs_no_bounds_checks(checked_size, extent, safe, code):
+@pytest.mark.parametrize(("extent", "unchecked"), [(N, False), (N - 1, True)], ids=["some", "maybe none"])
+def test_only_a_gather_from_what_may_be_empty_needs_bounds_checks(extent, unchecked, code):
     position = storage(I32, 64).load((THREAD,))
-    if checked_size is not None:
-        position = expr.checked(position, checked_size, "{} {}")
     code.value(storage(F32, extent).load((expr.as_index(position, extent),)))
-    assert finished(code).has_unchecked_addresses != safe
+    assert finished(code).has_unchecked_addresses == unchecked
 
 
 def test_the_terms_of_a_loop_index_come_last_whatever_its_name():

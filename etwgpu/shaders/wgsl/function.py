@@ -11,7 +11,7 @@ from etwgpu.ir.sym import Size
 from etwgpu.shaders.wgsl.module import Module
 from etwgpu.shaders.wgsl.scalars import C64, literal, register, suffix
 from etwgpu.shaders.wgsl.statements import Statements
-from etwgpu.shaders.wgsl.storage import WORDS, Storage
+from etwgpu.shaders.wgsl.storage import MAX_INDEX, WORDS, Storage
 
 _WORDS = (I32, U32)
 _BITS = (I32, U32, I64)
@@ -104,13 +104,15 @@ class Code(Statements):
         return self.call("index_div" if atom.op == "floordiv" else "index_mod", a, b)
 
     def _gathered(self, atom: sym.Atom) -> str:
-        """An index that is data. A failed check gives zero, which is in range unless nothing is."""
-        source, (extent,) = atom.source, atom.args
-        while source.op == "after":
-            source = source.args[1]
-        if source.op != "checked" or source.sizes != (extent,) or sym.low(extent) < 1:
+        """An index that is data. It is held in its range, so that the shader needs no bounds checks."""
+        (extent,) = atom.args
+        position = self._address(atom.source)
+        if sym.low(extent) not in range(1, MAX_INDEX + 1):
             self.module.has_unchecked_addresses = True
-        return self._address(atom.source)
+            return position
+        if atom.source.op == "checked" and atom.source.sizes == (extent,):
+            return position
+        return self.let(f"i32(min(u32({position}), u32({self.index(extent - 1)})))")
 
     def _address(self, node: Expr) -> str:
         outer = self._in_address

@@ -83,7 +83,7 @@ class Routine:
     # The indices that must fit int32, since they are divided, compared or used as numbers.
     exact_indices: tuple[Size, ...]
     has_barriers: bool
-    # Whether data that nothing has checked takes part in an address.
+    # Whether data can take an address out of bounds.
     has_unchecked_addresses: bool
 
     @cached_property
