@@ -107,7 +107,7 @@ class _Fuser:
         first, *others = group.roots
         if others or not isinstance(first, Matmul) or first.a is not tensor.a or first.shape != tensor.shape:
             return False
-        while not any(operand in group.members for operand in last.operands):
+        while not any(_follows(operand, group) for operand in last.operands):
             readers = self.flow.consumers[last]
             if len(readers) != 1 or not isinstance(readers[0], Map) or readers[0].numel != tensor.numel:
                 return False
@@ -184,6 +184,13 @@ class _Fuser:
             or (reader in group.members and (reader in self.stored or self._used_up(reader, group, joining)))
             for reader in self.flow.consumers[member]
         )
+
+
+def _follows(tensor: Tensor, group: Group) -> bool:
+    """Whether it is a member, or a function of one alone."""
+    while tensor not in group.members and isinstance(tensor, Map) and len(tensor.operands) == 1:
+        (tensor,) = tensor.operands
+    return tensor in group.members
 
 
 def _position(tensor: Map, group: Group) -> Index | None:

@@ -35,7 +35,7 @@ def _recover(product: Tensor) -> Tensor | None:
     if not isinstance(product, Matmul) or product.dtype is not F32 or not heads_fit(product.shape[-1]):
         return None
     behind = list(_behind(product.a))
-    row_sums = [x for x in behind if _reduces_rows(x, "add") and x.operands[0].numel == product.a.numel]
+    row_sums = [x for x in behind if _sums_exponentials(x) and x.operands[0].numel == product.a.numel]
     dots = [x for x in behind if isinstance(x, Matmul) and x.dtype is F32 and heads_fit(x.a.shape[-1])]
     for row_sum in row_sums:
         for dot in dots:
@@ -58,6 +58,16 @@ def _behind(weights: Tensor) -> Iterator[Tensor]:
 
 def _reduces_rows(tensor: Tensor, op: str) -> bool:
     return isinstance(tensor, Reduce) and tensor.op == op and tensor.dims == (tensor.rank - 1,)
+
+
+def _sums_exponentials(tensor: Tensor) -> bool:
+    """A quick test, which spares most products a look at their formula."""
+    if not _reduces_rows(tensor, "add"):
+        return False
+    (source,) = tensor.operands
+    while isinstance(source, Map) and unrounded(source.body).op == "read":
+        source = unrounded(source.body).detail
+    return isinstance(source, Map) and unrounded(source.body).op == "exp"
 
 
 def _require(condition: object) -> None:

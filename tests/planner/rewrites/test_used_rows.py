@@ -67,3 +67,26 @@ def test_the_last_queries_of_attention_see_their_own_keys(causal):
         weights = np.exp(x @ weight.T @ x.mT / 8**0.5) * (np.tri(rows) if causal else 1)
         expected = weights / weights.sum(-1, keepdims=True) @ x @ weight.T
         np.testing.assert_allclose(run(x)[0], expected[:, -3:-1], rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("mix", "expected"),
+    [
+        (lambda g, h: g("mean.dim", h, [1], True), lambda h: h.mean(1, keepdims=True)),
+        (lambda g, h: g("cumsum", h, 1), lambda h: h.cumsum(1)),
+        (lambda g, h: g("permute_copy", h, [0, 2, 1]), lambda h: h.mT),
+        (lambda g, h: g("flip", h, [1]), lambda h: h[:, ::-1]),
+        (lambda g, h: g("select_copy.int", g("mean.dim", h, [2]), 0, 0), lambda h: h.mean(2)[0]),
+        (lambda g, h: g("view_copy", g("arange", 64), [8, 8]), lambda h: np.arange(64).reshape(8, 8)),
+    ],
+    ids=["mean", "cumsum", "transpose", "flip", "column", "table"],
+)
+def test_rows_that_meet_are_all_computed(mix, expected):
+    rng, g = np.random.default_rng(0), Sketch()
+    weight = rng.integers(-2, 3, (8, 8)).astype(np.float32)
+    h = g("linear", g.input(2, 8, 8), g.constant(weight))
+    run = g.load(g("select_copy.int", g("linear", g("sub.Tensor", h, mix(g, h)), g.constant(weight)), 1, -2))
+    for _ in range(3):
+        x = rng.integers(-3, 4, (2, 8, 8)).astype(np.float32)
+        h = x @ weight.T
+        np.testing.assert_array_equal(run(x)[0], ((h - expected(h)) @ weight.T)[:, -2])
