@@ -168,7 +168,11 @@ def make(op: str, dtype: DType, args: tuple[Expr, ...] = (), sizes: Index = (), 
     made = _interned.get(key)
     if made is None:
         made = _interned[key] = Expr()
-        made.op, made.dtype, made.args, made.sizes, made.detail = op, dtype, args, sizes, detail
+        made.op = op
+        made.dtype = dtype
+        made.args = args
+        made.sizes = sizes
+        made.detail = detail
     return made
 
 
@@ -281,7 +285,9 @@ def _fold(op: str, dtype: DType, args: tuple[Expr, ...]) -> Expr | None:
 def _choice(op: str, condition: Expr | Size, a: Expr | Number, b: Expr | Number) -> Expr:
     same = isinstance(a, Expr) and isinstance(b, Expr) and a.dtype is b.dtype
     dtype = type_of(a) if same else _common((a, b))
-    test, yes, no = of(condition, BOOL), of(a, dtype), of(b, dtype)
+    test = of(condition, BOOL)
+    yes = of(a, dtype)
+    no = of(b, dtype)
     if test.op == "const" or yes is no:
         return yes if yes is no or test.detail else no
     return make(op, dtype, (test, yes, no))
@@ -328,7 +334,8 @@ def children(node: Expr) -> tuple[Expr, ...]:
 
 def walk(root: Expr) -> Iterator[Expr]:
     """Every subexpression once."""
-    seen, stack = {root}, [root]
+    seen = {root}
+    stack = [root]
     while stack:
         node = stack.pop()
         yield node

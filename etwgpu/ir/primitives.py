@@ -14,7 +14,7 @@ from etwgpu.ir.tensor import Tensor
 class Primitive(Tensor):
     """A tensor that is always the root of a kernel."""
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> tuple[object, ...]:
         """What its constructor took."""
         raise NotImplementedError
 
@@ -43,7 +43,7 @@ class Reduce(Primitive):
         self.dims = dims
         self.operands = (source,)
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> tuple[object, ...]:
         return self.op, self.source, self.dims
 
 
@@ -56,7 +56,7 @@ class Matmul(Primitive):
         self.b = b
         self.operands = (a, b)
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> tuple[object, ...]:
         return self.a, self.b
 
 
@@ -97,7 +97,7 @@ class Attention(Primitive):
         self.key_range = key_range
         self.operands = tuple(x for x in (q, k, v, *terms, key_range) if x is not None)
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> tuple[object, ...]:
         return (
             self.q,
             self.k,
@@ -133,7 +133,7 @@ class Scatter(Primitive):
         self.values = values
         self.operands = (base, offsets, values)
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> tuple[object, ...]:
         return self.op, self.base, self.offsets, self.values
 
 
@@ -146,7 +146,7 @@ class Scan(Primitive):
         self.source = source
         self.operands = (source,)
 
-    def arguments(self) -> tuple[Any, ...]:
+    def arguments(self) -> tuple[object, ...]:
         return self.op, self.source
 
 

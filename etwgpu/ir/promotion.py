@@ -5,7 +5,11 @@ from functools import cache, reduce
 
 from etwgpu.ir.dtype import FLOATS, DType
 
-BOOL, I32, I64, U32, F32 = DType.bool, DType.int32, DType.int64, DType.uint32, DType.float32
+BOOL = DType.bool
+I32 = DType.int32
+I64 = DType.int64
+U32 = DType.uint32
+F32 = DType.float32
 HALVES = frozenset({DType.float16, DType.bfloat16})
 
 

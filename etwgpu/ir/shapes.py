@@ -109,5 +109,6 @@ def reindex(index: Index, shape: Index, to: Index) -> Index:
         match = next((n for n in range(end, len(to) + 1) if sym.product(to[end:n]) == size), None)
         if match is not None:
             result += unflatten(flatten(index[start:stop], shape[start:stop]), to[end:match])
-            start, end = stop, match
+            start = stop
+            end = match
     return (*result, *unflatten(flatten(index[start:], shape[start:]), to[end:]))

@@ -173,7 +173,10 @@ def polynomial(parts: Terms) -> Size:
 def _sym(ordered: tuple[tuple[Monomial, int], ...]) -> Sym:
     made: Sym | None = _interned.get(ordered)
     if made is None:
-        made, lo, hi, found = Sym(), 0, 0, _NO_ATOMS
+        made = Sym()
+        lo = 0
+        hi = 0
+        found = _NO_ATOMS
         for factors, scale in ordered:
             least, most, own = _span(factors)
             lo, hi = (
@@ -182,7 +185,10 @@ def _sym(ordered: tuple[tuple[Monomial, int], ...]) -> Sym:
                 else (lo + most * scale, hi + least * scale)
             )
             found = found | own if found else own
-        made.terms, made.lo, made.hi, made.indices = ordered, lo, hi, found
+        made.terms = ordered
+        made.lo = lo
+        made.hi = hi
+        made.indices = found
         _interned[ordered] = made
     return made
 
@@ -375,7 +381,8 @@ def _divide(x: Size, divisor: Size) -> tuple[Size, Size]:
         step = polynomial(parts)
         if step == 0:
             return quotient, x
-        quotient, x = quotient + step, x - step * divisor
+        quotient = quotient + step
+        x = x - step * divisor
 
 
 def _common_factor(x: Size, divisor: Size) -> tuple[Size, Size, Size, Size] | None:
@@ -562,7 +569,8 @@ def substitute(x: Size, leaf: Callable[[Atom], Size], memo: dict[Atom, Size] | N
     if isinstance(x, int):
         return x
     known = {} if memo is None else memo
-    constant, summands = 0, []
+    constant = 0
+    summands = []
     for factors, scale in x.terms:
         value: Size = scale
         for atom in factors:
@@ -597,6 +605,7 @@ def evaluate(x: Size, values: Mapping[str, int]) -> int:
 @_cached
 def as_linear(x: Size) -> tuple[Atom, int, int] | None:
     """The symbol, scale and offset, if `x` is `symbol * scale + offset`."""
-    offset, scale = dict(terms(x)).get((), 0), next(iter(terms(x)))[1]
+    offset = dict(terms(x)).get((), 0)
+    scale = next(iter(terms(x)))[1]
     atom = None if isinstance(x, int) else as_atom(floordiv(x - offset, scale))
     return (atom, scale, offset) if atom and atom.op == "symbol" else None

@@ -20,7 +20,8 @@ from etwgpu.shaders.wgsl.storage import MAX_INDEX
 def emit(placement: Placement, schedule: Schedule, memory: Memory) -> Plan:
     graph = placement.graph
     context = schedule.context
-    target, storages = context.target, context.storages
+    target = context.target
+    storages = context.storages
     plan = Plan(target.segment_bytes, memory.buffers)
     shaders: dict[Shader, int] = {}
 

@@ -52,7 +52,8 @@ class Explainer:
                 yield f"at {when}: {kernel.label} for {self._names(roots)}, {kernel.groups} workgroups"
 
     def _writes(self, placement: Placement) -> Iterator[str]:
-        known, writes = set(self._tensors), placement.flow.writes
+        known = set(self._tensors)
+        writes = placement.flow.writes
         self._tensors = placement.flow.tensors
         yield from (self._printer.tensor(x) for x in self._tensors if x not in known)
         for new, old in writes.overwrites.items():

@@ -110,7 +110,8 @@ class _Ordering:
         return None
 
     def _order(self, state: Tensor, old: Tensor, new: Tensor) -> bool:
-        writes, consumers = self.flow.writes, self.flow.consumers
+        writes = self.flow.writes
+        consumers = self.flow.consumers
         if isinstance(new, Scatter) and old in (new.offsets, new.values):
             return False
         later = self._following(new) if set(consumers[old]) - {new} else set()

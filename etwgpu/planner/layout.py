@@ -75,7 +75,8 @@ def _main_read(tensor: Map, flow: Flow, fusion: Fusion) -> Expr:
 def _inherited(tensor: Map, read: Expr, strides: dict[Tensor, Strides]) -> Strides:
     result = [0.0] * tensor.rank
     for dim, variable in reversed(list(enumerate(variables(tensor.shape)))):
-        atom, extent = sym.as_atom(variable), _value(tensor.shape[dim])
+        atom = sym.as_atom(variable)
+        extent = _value(tensor.shape[dim])
         moving = [
             (i, stride) for i, stride in zip(read.sizes, strides[read.detail]) if atom in sym.indices(i)
         ]

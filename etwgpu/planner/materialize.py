@@ -81,7 +81,8 @@ def _pays(
         return False
     if len(copies) > MAX_CODE // 4:
         return True
-    cost, times = costs.element[tensor], sum(copies.values())
+    cost = costs.element[tensor]
+    times = sum(copies.values())
     dearer = times * cost > sym.typical(tensor.numel) * (cost + LOAD) + times * LOAD + DISPATCH
     if not tensor.operands or is_view(tensor):
         return dearer and not tensor.operands

@@ -44,7 +44,8 @@ class Memory:
     def segments(self, storage: Storage) -> tuple[int, ...]:
         """The positions of its buffers."""
         if storage not in self._segments:
-            whole, first = self.fixed[storage], len(self.buffers)
+            whole = self.fixed[storage]
+            first = len(self.buffers)
             for segment, nbytes in enumerate(self._sizes(storage)):
                 self.buffers.append(replace(whole, nbytes=nbytes, offset=segment * self._segment_bytes))
             self._segments[storage] = tuple(range(first, len(self.buffers)))

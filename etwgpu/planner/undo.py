@@ -45,7 +45,9 @@ def checked_first(graph: TensorGraph, checking: list[Map]) -> TensorGraph | None
 
 def _passes(check: Expr) -> Expr:
     """1 if it does. Otherwise 0, and the check reports its fault."""
-    (position,), (size,), (_, wraps) = check.args, check.sizes, check.detail
+    (position,) = check.args
+    (size,) = check.sizes
+    (_, wraps) = check.detail
     return expr.after(check, ((position < size) & (position >= (-size if wraps else 0))).to(I32))
 
 

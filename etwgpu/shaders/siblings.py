@@ -19,7 +19,8 @@ MAX_TEXT = 600_000
 
 def _family(kernel: Kernel) -> Family | None:
     """Its family, if it stands to gain from sharing a dispatch."""
-    family, routine = kernel.family, kernel.routine
+    family = kernel.family
+    routine = kernel.routine
     if family and family.kind == "light":
         return family if sym.low(routine.groups) <= MAX_GROUPS else None
     if family and family.kind == "tiled":

@@ -25,5 +25,5 @@ def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Number = 1, alpha: Number
 @lowers("aten.linear.default", whole=True)
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     columns = weight.unsqueeze(-1) if weight.rank == 1 else weight.transpose()
-    product = _product(x.unsqueeze(0), columns).without(0, *[-1] * (weight.rank == 1))
+    product = _product(x.unsqueeze(0), columns).without(*((0, -1) if weight.rank == 1 else (0,)))
     return (product if bias is None else product + bias).to(x.dtype)

@@ -19,7 +19,8 @@ def over(
 
     Up to `unroll` taps make one expression, which fuses like any elementwise op.
     """
-    count, rank = sym.product(window), len(shape)
+    count = sym.product(window)
+    rank = len(shape)
     if isinstance(count, int) and 1 < count <= unroll:
 
         def element(*index: Size) -> Expr:
@@ -33,7 +34,8 @@ def over(
 
 def count_leading(length: Size, holds: Callable[[Size], Expr]) -> Expr:
     """How many of `range(length)` satisfy `holds`, given that those come first. An int32."""
-    count, last = expr.const(0, I32), sym.max(length - 1, 0)
+    count = expr.const(0, I32)
+    last = sym.max(length - 1, 0)
     for bit in reversed(range(min(sym.high(length).bit_length(), 30))):
         probe = count + ((1 << bit) - 1)
         found = (probe < length) & holds(expr.as_index(probe.call("min", last), length))

@@ -216,7 +216,8 @@ def choose_qparams(
     counts = _counts(x, block_size)
     blocks = x.reshape(*(n for pair in zip(counts, block_size, strict=True) for n in pair))
     if all(1 in pair for pair in zip(counts, block_size, strict=True)):
-        blocks, dims = x, [dim for dim, side in enumerate(block_size) if side != 1]
+        blocks = x
+        dims = [dim for dim, side in enumerate(block_size) if side != 1]
     else:
         dims = list(range(1, blocks.rank, 2))
     least, most = (reduce(op, blocks, dims).call(op, 0) for op in ("min", "max"))
@@ -245,12 +246,14 @@ def choose_qparams(
 def unpack_int4(packed: Tensor, shape: Sequence[Size], high_first: bool = False) -> Tensor:
     """Limit: only in files. Each row of bytes holds two codes to a byte, each 8 above its value."""
     rows, length = packed.shape
-    per, count = 2, sym.product(shape[1:])
+    per = 2
+    count = sym.product(shape[1:])
     shapes.require(
         (count <= 2 * length) * (shape[0] <= rows), "{} rows of {} bytes are too few", rows, length
     )
     if isinstance(packed, Constant) and packed.dtype.itemsize == 1 and sym.divides(4, length):
-        per, packed = 8, Constant((rows, length // 4), I32, packed.key)
+        per = 8
+        packed = Constant((rows, length // 4), I32, packed.key)
 
     def element(row: Size, k: Size) -> Expr:
         place = k % per + (1 - 2 * (k % 2)) * high_first

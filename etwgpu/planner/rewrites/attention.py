@@ -93,7 +93,8 @@ class _Match:
         self.follows_dot = follows_dot
 
     def attention(self) -> Attention:
-        product, shape = self.product, self.shape
+        product = self.product
+        shape = self.shape
         _require(len(shape) >= 2 and shape[-1] == product.a.shape[-1])
         at = shapes.reindex(variables(shape), shape, product.a.shape)
         scores, empty_row_value = self._softmax(self._expanded(product.a.at(*at)))
@@ -120,9 +121,11 @@ class _Match:
 
     def _softmax(self, weights: Expr) -> tuple[Expr, float]:
         """The scores of which `weights` is the softmax, and its value where they are all -inf."""
-        weights, is_empty = unrounded(weights), None
+        weights = unrounded(weights)
+        is_empty = None
         if weights.op == "select" and weights.args[1].op == "const" and weights.args[1].detail == 0:
-            is_empty, weights = weights.args[0], unrounded(weights.args[2])
+            is_empty = weights.args[0]
+            weights = unrounded(weights.args[2])
         _require(weights.op in ("div", "quotient"))
         exponential, row_sum = map(unrounded, weights.args)
         _require(exponential.op == "exp" and row_sum.detail is self.row_sum)
@@ -185,7 +188,8 @@ def _unscaled(x: Tensor) -> tuple[Tensor, float]:
         is_scaling = isinstance(tensor, Map) and scales(tensor.body) and tensor.body.args[0].op == "read"
         return is_scaling or formula.only_moves(tensor)
 
-    value, factor = formula.of(x, through), 1.0
+    value = formula.of(x, through)
+    factor = 1.0
     while scales(value):
         factor *= value.args[1].detail if value.op == "mul" else 1 / value.args[1].detail
         value = value.args[0]

@@ -55,7 +55,8 @@ def gather_in_place(graph: TensorGraph) -> TensorGraph:
 
 def _gather(x: Map) -> Expr | None:
     """Its read, if `x` only takes elements from positions that data gives."""
-    read, checks = x.body, set[Expr]()
+    read = x.body
+    checks = set[Expr]()
     while read.op == "after":
         checks.add(read.args[0])
         read = read.args[1]

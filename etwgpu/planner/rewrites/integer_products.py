@@ -102,7 +102,8 @@ def _affine(value: Expr) -> _Affine | None:
         padding = expr.const(inside.zero, DType.int8)
         return inside._replace(code=expr.branch(value.args[0], inside.code, padding))
     value = _unsettled(value)
-    scale, zero = expr.const(1, F32), 0.0
+    scale = expr.const(1, F32)
+    zero = 0.0
     if value.op == "mul":
         value, scale = _unsettled(value.args[0]), formula.expand(value.args[1])
     if value.op == "sub" and value.args[1].op == "const":
@@ -116,7 +117,9 @@ def _affine(value: Expr) -> _Affine | None:
 
 
 def _unsettled(value: Expr) -> Expr:
-    return value.args[0] if value.op == "settled" else value
+    while value.op == "settled":
+        (value,) = value.args
+    return value
 
 
 def _signed(codes: Tensor, index: Index) -> Expr:

@@ -187,7 +187,8 @@ def _locate(x: Tensor, index: Index, rows: _Rows) -> tuple[_Rows, Index] | None:
         if inner == 0 or sym.low(inner) < 0 or row in sym.indices(rest):
             continue
         period = rows.total * inner
-        outer, at_outer = x.shape[dim] // period, rest // period
+        outer = x.shape[dim] // period
+        at_outer = rest // period
         at_inner = rest - at_outer * period
         within = sym.never_negative(at_inner) and sym.never_negative(inner - 1 - at_inner)
         if outer * period == x.shape[dim] and within:

@@ -195,7 +195,8 @@ class Code(Statements):
 
     def _cast(self, node: Expr) -> str:
         (text,) = self._operands(node)
-        source, target = widened(node.args[0].dtype), widened(node.dtype)
+        source = widened(node.args[0].dtype)
+        target = widened(node.dtype)
         if source is not target:
             text = self.call(f"cast_{suffix(source)}_{suffix(target)}", text)
         return text if target is node.dtype else self.call(f"round_{suffix(node.dtype)}", text)

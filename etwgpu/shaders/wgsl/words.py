@@ -22,7 +22,8 @@ def word(values: Sequence[Expr], dtype: DType) -> Expr:
     if all(value.op == "cast" and value.args[0].dtype is dtype for value in values):
         return word([value.args[0] for value in values], dtype)
     if first.op == "load" and first.dtype is dtype and sym.divides(len(values), first.sizes[0]):
-        place, start = first.detail, first.sizes[0]
+        place = first.detail
+        start = first.sizes[0]
         if all(v is expr.make("load", dtype, (), (start + n,), place) for n, v in enumerate(values)):
             return expr.make("word", U32, sizes=(start * dtype.itemsize,), detail=place)
     return expr.make("pack", U32, tuple(values), detail=dtype)

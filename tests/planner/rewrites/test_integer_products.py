@@ -22,7 +22,7 @@ def sums(g, result):
 def test_the_weights_zero_must_be_zero(weight_zero, dtype):
     g = Sketch()
     x = g(DEQUANTIZE, g.input(4, 8, dtype=DType.uint8), 0.5, 120)
-    weight = g(DEQUANTIZE, g.weight(6, 8, dtype=DType.int8), 0.25, weight_zero)
+    weight = g(DEQUANTIZE, g.weight(6, 8, dtype=DType.int8), 1.0, weight_zero)
     assert sums(g, g("mm", x, g("permute_copy", weight, [1, 0]))) == [dtype]
 
 

@@ -10,7 +10,8 @@ FEW_QUERIES = 2
 
 
 def attention_kernels(root: Attention, job: Job) -> list[Kernel]:
-    queries, keys = root.shape[-2], root.k.shape[-2]
+    queries = root.shape[-2]
+    keys = root.k.shape[-2]
     few = 0 if queries == keys else queries <= FEW_QUERIES
     kernels = []
     if few != 0:

@@ -67,7 +67,9 @@ class ThreadSums(Accumulator):
         self.array = code.module.workgroup_array("stage", "vec4u", 16, tile.vectors)
         # Each total is four neighbouring sums of a row.
         self.places = list(itertools.product(range(tile.tm), range(tile.tn // 4)))
-        lanes, down, across = tile.lanes, tile.threads_down, tile.threads_across
+        lanes = tile.lanes
+        down = tile.threads_down
+        across = tile.threads_across
         # Neighbouring threads form a compact block of results, so that they share their operands.
         strip = f"thread_number / {lanes * down}u % {across // lanes}u"
         code.line(f"let x = i32(thread_number % {lanes}u + {strip} * {lanes}u);")
@@ -133,7 +135,8 @@ class ThreadSums(Accumulator):
 
     def _add_slices(self, deliver: Deliver) -> None:
         """Each slice lays its totals out in workgroup memory, row by row, and all threads add them up."""
-        code, tile = self.code, self.tile
+        code = self.code
+        tile = self.tile
         per_row = tile.n // 4
         area = tile.m * per_row
         code.barrier()
@@ -211,7 +214,8 @@ class HalfPairs(ThreadSums):
 
     @contextmanager
     def steps(self) -> Iterator[None]:
-        code, tile = self.code, self.tile
+        code = self.code
+        tile = self.tile
         run = max(self.FLUSH_EVERY * tile.sliced_k // tile.k, 1)
         with code.loop("first", "start", "stop", run):
             with code.loop("step", "first", f"min(first + {run}, stop)"):
@@ -227,7 +231,8 @@ class HalfPairs(ThreadSums):
         An overflow in a product or in a pair stays infinite or NaN through every later addition, so one
         test of all the totals finds it. The hot loop pays nothing.
         """
-        code, tile = self.code, self.tile
+        code = self.code
+        tile = self.tile
         totals = [f"total{i}_{j}" for i, j in self.places]
         is_finite = code.module.library_function("is_finite")
         code.line(f"let overall = {_pairwise_sum(totals)};")
@@ -247,7 +252,8 @@ class HalfPairs(ThreadSums):
 
     def _sum_in_float32(self) -> None:
         """Sets `sum` to this slice's share of the thread's sum `(i, j)`, straight from the loaders."""
-        code, tile = self.code, self.tile
+        code = self.code
+        tile = self.tile
         a, b = self.loaders
         row = f"first_a + y * 4 + i / 4 * {4 * tile.threads_down} + i % 4"
         column = f"first_b + x * 4 + j / 4 * {4 * tile.threads_across} + j % 4"

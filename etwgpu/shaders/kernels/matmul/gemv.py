@@ -91,7 +91,9 @@ def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
     roots = [other for other in job.roots if isinstance(other, Matmul)]
     choice = _choose(root, job)
     config = choice.taken
-    teams, width, run = config.teams, config.width, config.run
+    teams = config.teams
+    width = config.width
+    run = config.run
     chunks = depth // run
     lines = columns // width
     # A workgroup stays in one row. The rows of a block of columns run together, and share it in the cache.
