@@ -161,10 +161,9 @@ def counter():
     """Adds x to the first elements of a total of 256, and returns the total."""
     return Plan(
         PAGE,
-        [Buffer("input", 4 * N), Buffer("state", 1024, name="total"), Buffer("scratch", 4 * N)],
-        [shader("xTO", "O[i] = T[i]; T[i] += x[i];"), shader("oT", "T[i] = o[i];")],
-        steps=[over(N, 0, 0, 1, 2)],
-        undo=[[over(N, 1, 2, 1)]],
+        [Buffer("input", 4 * N), Buffer("state", 1024, name="total")],
+        [shader("xT", "T[i] += x[i];")],
+        steps=[over(N, 0, 0, 1)],
         inputs=[vector(N, 0)],
         outputs=[vector(256, 1)],
     )

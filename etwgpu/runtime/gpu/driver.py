@@ -145,11 +145,12 @@ class Driver(abc.ABC):
     def encode(self, commands: Commands) -> Encoded: ...
 
     @abc.abstractmethod
-    def seal(self, encoded: Encoded, undo: Sequence[Launch]) -> None:
+    def seal(self, encoded: Encoded, preserved: Sequence[GPUBuffer]) -> None:
         """Does now the host's work that submitting `encoded` would do, if the driver can.
 
-        If they are dropped instead, sealed commands may still run at a later `sweep`, and `undo` after
-        them. That must do no harm, and their upload and download buffers must be dropped with them.
+        If they are dropped instead, sealed commands may still run at a later `sweep`, after which the
+        `preserved` buffers are put back. What else they write must not matter, and their upload and
+        download buffers must be dropped with them.
         """
 
     @abc.abstractmethod

@@ -17,7 +17,7 @@ from typing import Any
 from etwgpu.errors import DeviceError
 from etwgpu.runtime.gpu import webgpu_h as h
 from etwgpu.runtime.gpu.c_driver import CAdapter, CDriver, Recording, call_into
-from etwgpu.runtime.gpu.driver import Adapter, Commands, Driver, GPUBuffer, Launch
+from etwgpu.runtime.gpu.driver import Adapter, Commands, Driver, GPUBuffer
 
 # Structs change between releases, so this is the one whose headers the declarations follow.
 VERSION = "29.0.1.1"
@@ -105,13 +105,15 @@ class WgpuNative(CDriver):
     name = f"wgpu-native {VERSION}, through its C API"
 
     def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
-        # A copy of each sealed recording, and its undo. A finalizer could not rescue the original: by
-        # then the collector may have released its buffers.
-        self._sealed: dict[weakref.ref[Recording], tuple[Recording, Sequence[Launch]]] = {}
+        # A copy of each sealed recording, and what it must not change. A finalizer could not rescue
+        # the original: by then the collector may have released its buffers.
+        self._sealed: dict[weakref.ref[Recording], tuple[Recording, Sequence[GPUBuffer]]] = {}
         self._unwanted: list[weakref.ref[Recording]] = []
+        # Those for whose copies there was no room.
+        self._postponed: list[weakref.ref[Recording]] = []
         super().__init__(adapter, features, limits)
 
-    def seal(self, encoded: Any, undo: Sequence[Launch]) -> None:
+    def seal(self, encoded: Any, preserved: Sequence[GPUBuffer]) -> None:
         try:
             self._finish(encoded)
         except DeviceError:
@@ -119,7 +121,7 @@ class WgpuNative(CDriver):
             raise
         twin = Recording(encoded.raw, encoded.commands)
         twin.finished = encoded.finished
-        self._sealed[weakref.ref(encoded, self._unwanted.append)] = twin, undo
+        self._sealed[weakref.ref(encoded, self._unwanted.append)] = twin, preserved
 
     def submit(self, encoded: Sequence[Any]) -> None:
         # A second submit would abort the process, so from here on they are not swept, come what may.
@@ -129,12 +131,26 @@ class WgpuNative(CDriver):
 
     def sweep(self) -> None:
         while self._unwanted:
-            recording, undo = self._sealed.pop(self._unwanted.pop())
+            key = self._unwanted[-1]
+            recording, preserved = self._sealed[key]
+            try:
+                copies = [(buffer, self.buffer(buffer.size)) for buffer in preserved]
+            except DeviceError:
+                self._postponed.append(self._unwanted.pop())
+                continue
+            save = self.encode(Commands([(buffer, 0, copy, 0, copy.size) for buffer, copy in copies]))
+            restore = self.encode(Commands([(copy, 0, buffer, 0, copy.size) for buffer, copy in copies]))
             for buffer in _mapped(recording):
                 # Submitting a mapped buffer aborts the process. Unmapping one twice only fails.
                 with contextlib.suppress(DeviceError):
                     self.unmap(buffer)
-            self.submit([recording, self.encode(Commands(launches=undo))])
+            del self._sealed[self._unwanted.pop()]
+            self.submit([save, recording, restore])
+
+    def finish(self) -> None:
+        while self._postponed:
+            self._unwanted.append(self._postponed.pop())
+        super().finish()
 
     def _module(self, descriptor: Any, trusted: bool) -> int:
         if not trusted:

@@ -129,7 +129,7 @@ class WgpuPy(Driver):
     def encode(self, commands: Commands) -> Encoded:
         return Encoded(commands)
 
-    def seal(self, encoded: Encoded, undo: Sequence[Launch]) -> None:
+    def seal(self, encoded: Encoded, preserved: Sequence[GPUBuffer]) -> None:
         pass
 
     def sweep(self) -> None:

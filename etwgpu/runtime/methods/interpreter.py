@@ -129,7 +129,8 @@ class Interpreter:
                 values[slot] = shared.host_state.get(state.name, values[slot])
             try:
                 pending = self._execute(tasks, values, undo_log)
-                if pending and (undo_log or self._host_states):
+                # Else `map` would go on to change the state after a call that failed.
+                if pending and (undo_log or self._host_states or pending.decides_state):
                     pending.result()
                 if self._host_states:
                     states = self._host_states.items()

@@ -36,6 +36,8 @@ UndoLog: TypeAlias = list[Callable[[], None]]
 # Buffers are sized for the bounds at once if together they then take no more than this.
 SENSIBLE_BYTES = 64 << 20
 IDLE_TRANSFERS = 3
+# A call is not sealed if running it in vain would take a larger copy of its states.
+PRESERVED_BYTES = 512 << 20
 
 
 @dataclass
@@ -72,6 +74,11 @@ class Pending:
         self._player = player
         self._symbols = symbols
         self._failure: Error | None = None
+
+    @property
+    def decides_state(self) -> bool:
+        """Whether the call changes a state, and may yet turn out to have failed."""
+        return bool(self._player.plan.faults) and self._player.writes_state
 
     def result(self) -> list[Result]:
         """Waits for the call."""
@@ -126,11 +133,17 @@ class Player:
         self._launches: list[Launch] = []
         # The parameters go up with every call. That costs less than a write of their own when they change.
         self._sizes: list[Piece] = []
-        # An interrupted call must not leave a state half changed, so then it takes a single submit.
-        self._stateless = not any(map(self._writes_state, self._sizing.stages))
+        written = {i for stage in self._sizing.stages for i in self._written_states(stage)}
+        self._states = [self._buffers[i] for i in sorted(written)]
+        self._cheap_to_repeat = sum(buffer.size for buffer in self._states) <= PRESERVED_BYTES
+        self._latest: Transfer | None = None
         self._undoable = any(plan.undo)
         # The stage that the latest call has reached, and the driver's submission just before it.
         self._reached: tuple[int, int] | None = None
+
+    @property
+    def writes_state(self) -> bool:
+        return bool(self._states)
 
     @property
     def gpu_bytes(self) -> int:
@@ -153,13 +166,17 @@ class Player:
         """
         self._reached = None
         self._driver.sweep()
+        # Calls that overlap gain nothing by sealing. One that ran in vain would also overwrite the old
+        # values that a log counts on.
+        repeatable = not self._states or (
+            self._cheap_to_repeat and self._latest in self._idle and undo_log is None
+        )
         if not self._undoable:
-            return self._play(inputs, symbols, keep, read, timings, repeatable=self._stateless)
+            return self._play(inputs, symbols, keep, read, timings, repeatable)
         if undo_log is not None:
             undo_log.append(self._undo)
         try:
-            # A call that ran in vain would overwrite the old values that the log counts on.
-            pending = self._play(inputs, symbols, keep, read, timings, repeatable=undo_log is None)
+            pending = self._play(inputs, symbols, keep, read, timings, repeatable)
             pending.result()
         except BaseException:
             self._undo()
@@ -175,6 +192,8 @@ class Player:
         self._reached = None
         self._launches = []
         self._sizes = []
+        self._states = []
+        self._latest = None
         for held in (self._buffers, self._private, self._idle, self._groups, self._bound, self._pipelines):
             held.clear()
 
@@ -223,12 +242,14 @@ class Player:
         """`stage` is the one whose dispatches are in `work`, if any are."""
         if self.plan.faults or not pending.downloads:
             pending.downloads.insert(0, (self._status, np.empty(16, np.uint8)))
-        transfer = self._idle.pop() if self._idle else Transfer(self.device, divisible=self._stateless)
+        # An interrupted call must not leave a state half changed, so then it takes a single submit.
+        transfer = self._idle.pop() if self._idle else Transfer(self.device, divisible=not self._states)
+        self._latest = transfer
         transfer.arrange(uploads, pending.downloads, work)
         if stage is not None:
             self._reached = (stage, self._driver.submission)
         transfer.send(uploads, extra)
-        transfer.encode_ahead(self._launches_of(0, undo=True) if repeatable else None)
+        transfer.encode_ahead(self._states if repeatable else None)
         self.counters.submits += 1
         pending.transfer = transfer
         return pending
@@ -294,7 +315,7 @@ class Player:
             values = self._sizing.evaluate(symbols, stage)
         except Outgrown as outgrown:
             earlier = self._sizing.stages[:number]
-            outgrown.changed_state = not self._undoable and any(map(self._writes_state, earlier))
+            outgrown.changed_state = not self._undoable and any(map(self._written_states, earlier))
             raise
         self._sized = None
         self._grow(values, preserve=number > 0)
@@ -344,12 +365,13 @@ class Player:
             self._groups[key] = self._driver.group(pipeline.layout, bindings)
         return pipeline, self._groups[key]
 
-    def _writes_state(self, stage: Submit) -> bool:
-        return any(
-            write and self.plan.buffers[i].kind == "state"
+    def _written_states(self, stage: Submit) -> set[int]:
+        return {
+            i
             for step, _, _ in stage.steps
             for i, write in zip(step.buffers, self.plan.shaders[step.shader].writes, strict=True)
-        )
+            if write and self.plan.buffers[i].kind == "state"
+        }
 
     def _time(self, stage: Submit, symbols: Mapping[str, int]) -> list[Timing]:
         live = [step for step, row, _ in stage.steps if self._values[row] > 0]

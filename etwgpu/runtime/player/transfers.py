@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from etwgpu.runtime.gpu.device import Device
-from etwgpu.runtime.gpu.driver import Bytes, Commands, Copy, Encoded, GPUBuffer, Launch, Usage
+from etwgpu.runtime.gpu.driver import Bytes, Commands, Copy, Encoded, GPUBuffer, Usage
 
 # A GPU buffer, and the host memory that matches its first bytes.
 Piece = tuple[GPUBuffer, Bytes]
@@ -146,16 +146,16 @@ class Transfer:
         down.map()
         up.map()
 
-    def encode_ahead(self, undo: Sequence[Launch] | None) -> None:
+    def encode_ahead(self, preserved: Sequence[GPUBuffer] | None) -> None:
         """Encodes the next call while the GPU runs this one, unless the sizes keep changing.
 
-        `undo` is given if the work may run once more between two calls, with those launches after it.
+        `preserved` is given if the work may run once more between two calls: the states that it writes.
         """
         if self._streak:
             self._ahead = self._driver.encode(self._commands)
-            if undo is not None and self._streak > SEAL_AFTER and self._seconds < SEAL_SECONDS:
+            if preserved is not None and self._streak > SEAL_AFTER and self._seconds < SEAL_SECONDS:
                 self._sealed = True
-                self._driver.seal(self._ahead, undo)
+                self._driver.seal(self._ahead, preserved)
 
     def receive(self, downloads: Sequence[Piece]) -> None:
         # New arrays take their page faults now, while the GPU is still busy.

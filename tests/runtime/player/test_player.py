@@ -232,6 +232,8 @@ def test_an_interrupted_call_is_undone_as_far_as_it_came():
 
 def test_calls_that_were_sealed_in_vain_leave_no_trace_in_the_state(device, monkeypatch):
     monkeypatch.setattr(transfers, "SEAL_SECONDS", 1e9)
+    sealed, seal = [], device.driver.seal
+    monkeypatch.setattr(device.driver, "seal", lambda *args: sealed.append(seal(*args)))
     store = store_of(device)
     total = np.zeros(256, "f")
     for _ in range(2):
@@ -240,6 +242,7 @@ def test_calls_that_were_sealed_in_vain_leave_no_trace_in_the_state(device, monk
             total[:n] += step
             np.testing.assert_array_equal(call(player, np.full(n, step, "f"))[0], total)
         player.close()
+    assert len(sealed) >= 6
 
 
 def test_a_size_read_back_from_the_data_sizes_the_rest_of_the_call(device):
