@@ -76,7 +76,8 @@ class _Bridge:
         return handle
 
     def call(self, handle: int, args: Any, count: int) -> bool:
-        executable, slots = self.delegates[handle], [c_void_p(arg) for arg in args[:count]]
+        executable = self.delegates[handle]
+        slots = [c_void_p(arg) for arg in args[:count]]
         inputs, outputs = len(executable.graph.inputs), len(executable.graph.outputs)
         results: list[Any] = executable.run([self.get(slot) for slot in slots[:inputs]])
         for slot, result in zip(slots[count - outputs :], results, strict=True):
@@ -96,11 +97,14 @@ class _Bridge:
 
     def get(self, slot: c_void_p) -> Any:
         """An integer, or a tensor's own memory as an array."""
-        code, layout, address = c_int(), (c_int64 * (2 * checks.MAX_RANK))(), c_void_p()
+        code = c_int()
+        layout = (c_int64 * (2 * checks.MAX_RANK))()
+        address = c_void_p()
         rank = self.library.etwgpu_get(slot, byref(code), layout, byref(address))
         if rank < 0:
             return layout[0] if rank == -1 else None
-        dtype, shape = checks.dtype(code.value).numpy, layout[0 : 2 * rank : 2]
+        dtype = checks.dtype(code.value).numpy
+        shape = layout[0 : 2 * rank : 2]
         if 0 in shape:
             return np.empty(shape, dtype)
         strides = [stride * dtype.itemsize for stride in layout[1 : 2 * rank : 2]]

@@ -21,10 +21,12 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     began = time.perf_counter()
     with common.open_program(args) as program:
-        opened, method = (time.perf_counter() - began) * 1e3, program.method(args.method)
+        opened = (time.perf_counter() - began) * 1e3
+        method = program.method(args.method)
         given = inputs.call(method.signature, args.inputs, args.shape)
         call = lambda: method.run(*given)
-        first, warm = opened + _ms(call), 0.0
+        first = opened + _ms(call)
+        warm = 0.0
         while warm < WARM_UP_MS:
             warm += _ms(call)
         times = [_ms(call) for _ in common.progress(range(args.calls), "calls")]

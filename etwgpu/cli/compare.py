@@ -50,7 +50,8 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    tolerance, report = Tolerance(args.rtol, args.atol, args.max_error), args.report
+    tolerance = Tolerance(args.rtol, args.atol, args.max_error)
+    report = args.report
     # Only the name makes it a pickle: a file that is passed as goldens must never be loaded as one.
     if args.reference.suffix == ".pt2":
         found = _against_eager(args, tolerance)

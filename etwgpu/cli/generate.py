@@ -49,7 +49,8 @@ def _chat(model: LanguageModel, args: argparse.Namespace) -> None:
     while line := _asked():
         if not line.strip():
             continue
-        turn, pieces = [*messages, {"role": "user", "content": line.strip()}], list[str]()
+        turn = [*messages, {"role": "user", "content": line.strip()}]
+        pieces: list[str] = []
         try:
             _answer(model, turn, args, pieces)
         except KeyboardInterrupt:

@@ -43,7 +43,7 @@ _DAMAGE = (
 
 def options(parser: argparse.ArgumentParser, made_up: bool = False) -> None:
     parser.add_argument(
-        "inputs", nargs="*", metavar="INPUT", help="see above" + "; random if left out" * made_up
+        "inputs", nargs="*", metavar="INPUT", help="see above; random if left out" if made_up else "see above"
     )
     if made_up:
         about = "the shape of a random input, like x=8x3x224x224 (default: as at export)"
@@ -152,14 +152,16 @@ def _make_up(wanted: dict[str, Parameter], given: dict[str, Any], shapes: list[s
     chosen = {name: list(np.shape(value)) or [value] for name, value in given.items()}
     for word in shapes:
         name, _, text = word.rpartition("=")
-        sizes, name = text.replace(",", "x").split("x"), name or next(iter(wanted))
+        sizes = text.replace(",", "x").split("x")
+        name = name or next(iter(wanted))
         if name not in wanted or not all(size.isdecimal() for size in sizes):
             raise InputError(f"--shape {word}: expected NAME=SHAPE like {next(iter(wanted))}=2x16.")
         chosen[name] = list(map(int, sizes))
     declared = {name: getattr(p.type, "shape", [p.type]) for name, p in wanted.items()}
     pairs = [(sym.as_atom(size), got) for name in chosen for size, got in zip(declared[name], chosen[name])]
     symbols = {atom.name: got for atom, got in pairs if atom and atom.op == "symbol" and type(got) is int}
-    random, made = np.random.default_rng(0), {}
+    random = np.random.default_rng(0)
+    made: dict[str, Any] = {}
     for name in (name for name in wanted if name not in given):
         shape, kind = (
             chosen.get(name) or [sym.evaluate(size, symbols) for size in declared[name]],

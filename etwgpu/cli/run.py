@@ -33,7 +33,8 @@ def run(args: argparse.Namespace) -> None:
     with common.open_program(args) as program:
         method = program.method(args.method)
         values = leaves(method.run(*inputs.call(method.signature, args.inputs), outputs=args.only))
-        stats, paths = program.stats, [path or "0" for path in method.signature.results.paths()]
+        stats = program.stats
+        paths = [path or "0" for path in method.signature.results.paths()]
     names = [
         p for key in dict.fromkeys(args.only or ()) for p in paths if f"{p}.".startswith(f"{key}.")
     ] or paths
@@ -46,8 +47,10 @@ def run(args: argparse.Namespace) -> None:
         lines += (
             [] if args.output else [np.array2string(array, precision=5, threshold=100, max_line_width=100)]
         )
-    lines += [f"Saved to {args.output}"] * bool(args.output)
-    lines += [f"These ops ran on the CPU: {', '.join(stats.cpu_ops)}"] * bool(stats.cpu_ops)
+    if args.output:
+        lines.append(f"Saved to {args.output}")
+    if stats.cpu_ops:
+        lines.append(f"These ops ran on the CPU: {', '.join(stats.cpu_ops)}")
     described = {
         name: {"dtype": x.dtype.name, "shape": x.shape, "values": x.tolist() if x.size <= SHOWN else None}
         for name, x in results.items()

@@ -52,7 +52,8 @@ def _sample(args: argparse.Namespace, planned: dict[str, Any]) -> tuple[str, dic
     with common.open_program(args) as program:
         names = program.method_names
         method = program.method(args.method or ("forward" if "forward" in names else names[0]))
-        signature, schedule = method.signature, planned[method.name]
+        signature = method.signature
+        schedule = planned[method.name]
         leaves = calls.flatten(signature, *inputs.call(signature, args.inputs, args.shape))
         copies = [np.array(leaf) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
         results = method.run_flat(copies)[len(schedule.changed) :]

@@ -95,7 +95,8 @@ def profile(
     kernels = []
     for executable, inputs in executions:
         for timings in zip(*_profiles(executable, inputs, calls)):
-            first, seconds = timings[0], statistics.median(timing.seconds for timing in timings)
+            first = timings[0]
+            seconds = statistics.median(timing.seconds for timing in timings)
             nodes = [executable.graph.nodes[position] for position in first.dispatch.nodes]
             ops, modules, sources = (
                 [name for name in dict.fromkeys(getattr(node, field) for node in nodes) if name]

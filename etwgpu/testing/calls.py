@@ -59,7 +59,8 @@ def repeated(calls: list[Any], left_out: list[str]) -> list[Step]:
 
     What a program keeps by mistake from one call shows only in a later one.
     """
-    first, steps = calls[0], given(calls)
+    first = calls[0]
+    steps = given(calls)
     if all(other_values.same(first, call) for call in calls[1:]):
         if choices := list(other_values.candidates(first)):
             steps.append(Step(choices))

@@ -64,7 +64,8 @@ def replay(goldens: Location, source: Any, tolerance: Tolerance, **loading: Any)
     found = Comparison()
     with etwgpu.load(source, **{"lazy": True, **loading}) as program:
         for number, case in enumerate(cases, 1):
-            method, name = program.method(case.method), describe(number, (case.args, case.kwargs or {}))
+            method = program.method(case.method)
+            name = describe(number, (case.args, case.kwargs or {}))
             if case.kwargs is None:
                 actual = observed(method.run_flat(case.args), ())
             else:
@@ -81,7 +82,8 @@ def save(path: Location, cases: Sequence[Case]) -> None:
     def store(value: Value) -> dict[str, Any]:
         if not value.dtype:
             return {"plain": value.data}
-        key, is_complex = str(len(tensors)), value.data.dtype.kind == "c"
+        key = str(len(tensors))
+        is_complex = value.data.dtype.kind == "c"
         parts = np.stack([value.data.real, value.data.imag]) if is_complex else value.data
         tensors[key] = np.array(parts, order="C")
         return {"tensor": key, "dtype": value.dtype, "noise": value.noise}
@@ -135,11 +137,9 @@ def _saved(data: bytes) -> list[Case]:
                 raise ValueError
             return Value(entry["plain"])
         # Each tensor serves once, so that a small file cannot ask for many copies.
-        array, dtype, noise = (
-            np.array(tensors.pop(entry["tensor"])),
-            str(entry["dtype"]),
-            float(entry["noise"]),
-        )
+        array = np.array(tensors.pop(entry["tensor"]))
+        dtype = str(entry["dtype"])
+        noise = float(entry["noise"])
         if dtype.startswith("complex"):
             real, imaginary = array
             array = np.stack([real, imaginary], -1).view(dtype)[..., 0]

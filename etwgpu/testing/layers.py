@@ -69,13 +69,16 @@ class _Walk(torch.fx.Interpreter):
         self, module: torch.fx.GraphModule, kept: dict[Any, list[Any]], tolerance: Tolerance
     ) -> None:
         super().__init__(module)
-        self.kept, self.tolerance, self.layers = kept, tolerance, list[Layer]()
+        self.kept = kept
+        self.tolerance = tolerance
+        self.layers: list[Layer] = []
 
     def run_node(self, n: torch.fx.Node) -> Any:
         result = super().run_node(n)
         tensors = [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor)]
         if n.op == "call_function" and tensors and "getitem" not in n.name and "empty" not in n.name:
-            value, place = as_value(tensors[0]), origin(n)
+            value = as_value(tensors[0])
+            place = origin(n)
             kind = value.data.dtype.kind
             rivals = [x for x in self.kept.get((*place, value.data.shape), ()) if x.dtype.kind == kind]
             if rivals:

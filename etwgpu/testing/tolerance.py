@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 # rtol and atol by dtype. Integers and bools must be equal.
 DEFAULTS = {"float16": (2e-3, 1e-3), "bfloat16": (1.6e-2, 1e-2)}
 FLOAT32 = (1e-4, 1e-5)
+# NumPy has no bfloat16, so such a result arrives as float32.
+_WIDENED = ("float32", "bfloat16")
 # Two correct sums in different orders each stray from the exact one, and rarely by the same amount.
 NOISE_FACTOR = 4
 
@@ -48,7 +50,6 @@ class Tolerance:
             same = not actual.dtype and actual.data == expected.data
             return "" if same else f"it is {actual.data!r}, but should be {expected.data!r}"
         ours, theirs = np.asarray(actual.data), np.asarray(expected.data)
-        # NumPy has no bfloat16, so such a result arrives as float32.
         if expected.dtype not in ("", actual.dtype) and (actual.dtype, expected.dtype) != _WIDENED:
             return (
                 f"the dtype is {actual.dtype or type(actual.data).__name__}, but should be {expected.dtype}"
@@ -70,9 +71,6 @@ class Tolerance:
         with np.errstate(all="ignore"):
             close = np.isclose(_wide(ours), _wide(theirs), rtol, atol, equal_nan=True)
         return _describe(~close, ours, theirs, f" by more than rtol={rtol:g}, atol={atol:.2g}")
-
-
-_WIDENED = ("float32", "bfloat16")
 
 
 def relative_error(actual: Any, expected: Any) -> float:

@@ -59,7 +59,8 @@ def describe(method: model.MethodFile, schedule: MethodSteps, graphs: list[tuple
             return {"target": one.target, **ends}
         return {"item": one.node.op == scalars.ITEM, **ends}
 
-    signature, inputs = method.signature, method.code.inputs
+    signature = method.signature
+    inputs = method.code.inputs
     written = {*inputs, *(slot for one in schedule.steps for slot in one.outputs)}
     read = {*schedule.results, *(slot for one in schedule.steps for slot in one.inputs)}
     given = [

@@ -93,7 +93,8 @@ def write(
 
 def _shards(parts: Mapping[str, memoryview], places: dict[str, list[int]]) -> Iterator[bytes]:
     """The parts end to end, each at a multiple of 16 bytes. `places` gains their offsets and lengths."""
-    shard, offset = bytearray(), 0
+    shard = bytearray()
+    offset = 0
     for key, part in parts.items():
         places[key] = [offset, part.nbytes]
         offset += part.nbytes + -part.nbytes % 16
