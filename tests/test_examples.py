@@ -14,11 +14,11 @@ import etwgpu
 ROOT = Path(__file__).parents[1]
 
 
-def python(*args, **env):
+def python(*args, fails=False, **env):
     command, env = [sys.executable, *map(str, args)], {**os.environ, **env}
     done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+    assert bool(done.returncode) == fails, done.stdout + done.stderr
+    return done.stdout + done.stderr if fails else done.stdout
 
 
 @pytest.mark.slow
@@ -57,5 +57,40 @@ def test_ray_data_predicts_every_row_in_order(tmp_path):
         ("benchmarks.startup --runners etwgpu --repeats 1", "200 layers"),
     ],
 )
-def test_a_benchmark_checks_its_outputs_and_prints_a_table(command, row):
+def test_a_benchmark_prints_a_table(command, row):
     assert re.search(rf"\| {row}.*\| +\d", python("-m", *command.split(), "--small"))
+
+
+# Python imports a `sitecustomize` at its start, so this reaches a benchmark's own processes too.
+WRONG_RESULTS = """
+import numpy as np
+from etwgpu.runtime.player.player import Pending
+
+def wrong(self, right=Pending.result):
+    results = right(self)
+    for result in results:
+        if isinstance(result, np.ndarray) and result.dtype.kind == "f":
+            result *= 1.5
+    return results
+
+Pending.result = wrong
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "command",
+    [
+        "benchmarks --models minilm --runners etwgpu",
+        "benchmarks.quantized",
+        "benchmarks.device",
+        "benchmarks.dynamic --models minilm",
+        "benchmarks.memory --models minilm",
+        "benchmarks.startup --runners etwgpu --repeats 1",
+    ],
+)
+def test_a_benchmark_fails_on_a_wrong_result(command, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(WRONG_RESULTS)
+    path = os.pathsep.join(map(str, (tmp_path, ROOT)))
+    output = python("-m", *command.split(), "--small", fails=True, PYTHONPATH=path)
+    assert re.search(r"the result is wrong|\(error \de[-+]0[01]\)", output), output
