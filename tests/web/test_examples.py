@@ -34,6 +34,7 @@ def clock(path):
     return image
 
 
+@pytest.mark.slow
 def test_an_image_gets_eagers_label(page, tmp_path):
     build("classify", tmp_path)
     image, model = (

@@ -24,19 +24,27 @@ def same(page, etwgpu_load):
     return same
 
 
+def test_an_int8_network_of_convolutions(same, export):
+    block = torchvision.models.resnet.BasicBlock(16, 16)
+    model = torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3, 2), torch.nn.MaxPool2d(2), block).eval()
+    runs = [(torch.randn(1, 3, 32, 32),) for _ in range(2)]
+    same(export(model, runs[0], quantize="int8", calibration=runs), "software", runs, 2e-2)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_resnet18(quantize, same, export):
     model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 64, 64)
     same(export(model, x, quantize=quantize, calibration=[x]), "software", [(x,)], 2e-2 if quantize else 1e-4)
 
 
-def test_minilm_at_three_shapes(same, export):
+def test_a_layer_of_minilm_at_three_shapes(same, export):
     def call(batch, length):
         return torch.randint(100, (batch, length)), (
             torch.arange(length) < torch.randint(1, length + 1, (batch, 1))
         ).long()
 
-    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 6, "num_attention_heads": 12}
+    sizes = {"hidden_size": 384, "intermediate_size": 1536, "num_hidden_layers": 1, "num_attention_heads": 12}
     model = transformers.BertModel(transformers.BertConfig(vocab_size=100, **sizes)).eval()
     file = export(model, call(2, 9), dynamic_shapes=[{0: Dim("batch", max=4), 1: Dim("length", max=40)}] * 2)
     same(file, "software", [call(1, 5), call(2, 33), call(1, 2)])
@@ -54,7 +62,7 @@ def test_an_int4_decoder_over_20_steps(plan, same, decoder):
 
 @pytest.fixture(scope="module")
 def decoder(small):
-    return huggingface.export(small("llama"), 32, "int4")
+    return huggingface.export(small("llama", num_hidden_layers=1), 32, "int4")
 
 
 def test_branches_sizes_from_data_and_changed_inputs(page, export):

@@ -1,0 +1,112 @@
+"""What the player must do as the Python runtime does: undo, exact sizes, and arguments that share memory."""
+
+from importlib import resources
+
+import pytest
+import torch
+from playwright.sync_api import Error
+from torch.export import Dim
+
+import etwgpu
+from etwgpu.ir import real
+from tests.browser import InBrowser, served
+
+
+class Ledger(torch.nn.Module):
+    """Each method writes its state, and only then meets an index that may be wrong."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.arange(40.0).view(10, 4))
+        self.register_buffer("calls", torch.zeros(2))
+
+    def write(self, x, at):
+        self.calls.add_(1)
+        self.rows.index_copy_(0, at[:1], x[None] + self.calls[0])
+
+    def forward(self, x, at):
+        self.write(x, at)
+        return self.rows[at[1:]]
+
+    def masked(self, x, at):
+        self.write(x, at)
+        kept = x[x > 0]
+        self.rows.index_add_(0, at[:1], kept.sum().expand(1, 4))
+        return kept.sort().values[at[1:]]
+
+    def branched(self, x, at):
+        self.write(x, at)
+        return torch.cond(self.calls[0] > 0, lambda x, at: x[at[1:]], lambda x, at: -x[:1], (x, at))
+
+    def read(self):
+        return self.rows.clone(), self.calls.clone()
+
+
+def test_a_call_that_fails_leaves_the_state_as_it_was(page, export):
+    model, twin, names = Ledger(), Ledger(), ("forward", "masked", "branched")
+    x, good = torch.tensor([1.0, -2.0, 3.0, 4.0]), torch.tensor([2, 1])
+    methods = {name: getattr(model, name) for name in (*names, "read")}
+    program = InBrowser(page, export(methods, dict.fromkeys(names, (x, good))).buffer, "portable")
+    for name in names:
+        for bad in ([2, 77], [77, 1]):
+            with pytest.raises(etwgpu.InputError, match="77 is out of range"):
+                program.method(name)(x * 9, torch.tensor(bad))
+            torch.testing.assert_close(program.method("read")(), twin.read(), rtol=0, atol=0)
+        torch.testing.assert_close(program.method(name)(x, good), getattr(twin, name)(x, good))
+
+
+def test_sizes_are_exact_and_a_squeeze_follows_them(page, export):
+    def model(x, n, big):
+        rows = x.shape[0]
+        wide = torch.full((1,), big + rows), (big * 3 + 1) // 7, big % 1000
+        return wide, torch.arange(torch.sym_int(rows * 0.29) + 2), x.squeeze(0), x + (n * n * n + 1) % 1009
+
+    shapes = [{0: Dim.DYNAMIC}, Dim.DYNAMIC, Dim.DYNAMIC]
+    program = InBrowser(
+        page, export(model, (torch.ones(9, 2), 5, 6), dynamic_shapes=shapes).buffer, "portable"
+    )
+    for rows, n, big in [(100, 2**20 + 1, 2**53 + 1), (1, 3, 2**61 + 3), (9, 5, 6)]:
+        call = torch.randn(rows, 2), n, big
+        torch.testing.assert_close(program(*call), model(*call), rtol=0, atol=0)
+    x = "{data: [0, 0], shape: [1, 2]}"
+    with pytest.raises(Error, match="big: a Number as large as .* is not exact"):
+        program.page.evaluate(f"model.run([{x}, 3, 2 ** 53])")
+    with pytest.raises(Error, match="big: the value is 18446744073709551616"):
+        program.page.evaluate(f"model.run([{x}, 3, 2n ** 64n])")
+
+
+def test_float_formulas_give_pythons_results(page, tmp_path):
+    operands = ["$0", "$1", "$1 2.0 div", "-2.5", "0.29", "0.0", "inf", "-inf", "nan", "1e308"]
+    terms = [f"{a} {word}" for word in real.UNARY if word != "bits" for a in operands]
+    terms += [f"{a} {b} {word}" for word in real.BINARY for a in operands[1:] for b in operands[2:]]
+    formulas = [f"{term} round" for term in terms] + [f"{term} {term} eq" for term in terms]
+    # The bits of a NaN are not defined.
+    formulas += [f"{term} bits" for term in terms if real.evaluate(f"{term} {term} eq", [2**62 + 1, 7])]
+    source = (resources.files("etwgpu.web") / "static" / "etwgpu.js").read_text(encoding="utf-8")
+    (tmp_path / "open.js").write_text(source + "export { throughFloats };", encoding="utf-8")
+    script = """async (formulas) => {
+        const { throughFloats } = await import('./open.js');
+        return formulas.map((formula) => String(throughFloats(formula, [2n ** 62n + 1n, 7n])));
+    }"""
+    with served(tmp_path) as url:
+        page.goto(f"{url}open.js")
+        found = dict(zip(formulas, map(int, page.evaluate(script, formulas)), strict=True))
+    assert found == {formula: real.evaluate(formula, [2**62 + 1, 7]) for formula in formulas}
+
+
+def test_a_written_argument_may_share_no_memory_with_another(page, export):
+    def model(a, b):
+        a.add_(1)
+        return a * b
+
+    tab = InBrowser(page, export(model, (torch.ones(2), torch.ones(2))).buffer, "portable").page
+    tab.evaluate("""() => {
+        window.all = Float32Array.of(1, 2, 3, 4);
+        const tensor = (data) => ({data, shape: [2]});
+        window.call = async (...arrays) => [...(await model.run(arrays.map(tensor))).output.data];
+    }""")
+    for arrays in ("all.subarray(0, 2), all.subarray(1, 3)", "window.list = [1, 2], list"):
+        with pytest.raises(Error, match="a: the model writes to this argument, but it shares memory with b"):
+            tab.evaluate(f"call({arrays})")
+    assert tab.evaluate("call(all.subarray(0, 2), all.subarray(2))") == [6, 12]
+    assert tab.evaluate("[...all]") == [2, 3, 3, 4]
