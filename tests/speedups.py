@@ -3,10 +3,20 @@
 import functools
 import gc
 import logging
+import sys
+
+
+def quicken_exports():
+    _quicken_torch()
+    # The Vulkan exporter means to cache the patterns that it matches, but traces them twice for each file.
+    if registry := sys.modules.get("executorch.backends.vulkan.patterns.pattern_registry"):
+        for entry in registry.fusable_patterns.values():
+            if entry.get_graphs_fn is not None and not hasattr(entry.get_graphs_fn, "cache_info"):
+                entry.get_graphs_fn = functools.cache(entry.get_graphs_fn)
 
 
 @functools.cache
-def quicken_exports():
+def _quicken_torch():
     from torch._export import utils
 
     import etwgpu.exporter  # noqa: F401
