@@ -69,10 +69,15 @@ def fails_upstream(error, module, inputs, dynamic_shapes=None):
     try:
         with torch.no_grad():
             exported = torch.export.export(module, cloned(inputs), dynamic_shapes=dynamic_shapes)
-        exir.to_edge(exported, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False))
+        edge = exir.to_edge(exported, compile_config=exir.EdgeCompileConfig(_check_ir_validity=False))
     except Exception as theirs:
         # Another kind of error than theirs would be a crash of our own.
         return any(type(cause) is type(theirs) for cause in _causes(error))
+    try:
+        edge.to_executorch()
+    except Exception as theirs:
+        # Alone, ExecuTorch fails here for every op that it has no kernel for, so the very words must match.
+        return any(repr(cause) == repr(theirs) for cause in _causes(error))
     return False
 
 
