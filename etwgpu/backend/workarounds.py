@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from executorch.exir import EdgeCompileConfig
 from executorch.exir.passes import MemoryPlanningPass
@@ -129,9 +130,42 @@ def patched() -> Iterator[None]:
 
 
 def stop_verifying(program: ExportedProgram) -> None:
-    """For an edge program that has passed ExecuTorch's verifier, and now has operands of mixed dtypes."""
+    """For an edge program that has passed ExecuTorch's verifier, but would not pass it unharmed again."""
     config = EdgeCompileConfig(_check_ir_validity=False)
     program._verifiers = [EXIREdgeDialectVerifier(config, class_only=True)]
+
+
+def free_size(program: ExportedProgram, size: Any) -> None:
+    """Takes back the guard by which the verifier of ExecuTorch 1.5 and 1.6 fixed `size`, if it did.
+
+    The verifier only asked for a tensor's `len`, so the graph still holds for the whole range. That range
+    is known only for a named Dim.
+    """
+    env, symbol = size.node.shape_env, size.node._expr
+    place = env.replacements_slocs.get(symbol)
+    if place is None or "arg_validator.py" not in str(place):
+        return
+    declared = [
+        constraint.vr
+        for tracked in env.tracked_fakes or ()
+        if isinstance(tracked.fake, torch.Tensor)
+        for dim, constraint in zip(tracked.fake.shape, tracked.symbolic_context.constraint_sizes)
+        if isinstance(dim, torch.SymInt) and dim.node._expr == symbol and hasattr(constraint, "vr")
+    ]
+    if not declared:
+        return
+    fixed = sympy.Eq(symbol, env.replacements.pop(symbol))
+    del env.replacements_slocs[symbol]
+    env.guards[:] = [guard for guard in env.guards if guard.expr != fixed]
+    for axiom, _ in env.get_implications(fixed):
+        env.axioms.pop(axiom, None)
+    env.var_to_range[symbol] = ValueRanges(max(declared[0].lower, 2), declared[0].upper)
+    env.fake_tensor_cache.clear()
+    env._update_version_counter()
+    if hasattr(env, "_replacements_version_counter"):
+        env._replacements_version_counter += 1
+    program.range_constraints[symbol] = declared[0]
+    stop_verifying(program)
 
 
 def nodes_ever_in(graph: Graph) -> list[Node]:

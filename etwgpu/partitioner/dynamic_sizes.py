@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from etwgpu.backend import workarounds
 from etwgpu.backend.guards import guards
+from etwgpu.backend.nodes import op_name
 
 _aten = torch.ops.aten
 
@@ -36,6 +38,16 @@ def without_splits(program: ExportedProgram) -> ExportedProgram:
     family[_aten.split_with_sizes.default] = split_with_sizes
     program = program.run_decompositions(family)
     return program
+
+
+def free_split_sizes(program: ExportedProgram) -> None:
+    """Under `to_edge` the verifier has already fixed them. A later pass leaves only plain numbers."""
+    for node in program.graph.nodes:
+        pieces = node.meta.get("val")
+        if "split" in op_name(node.target) and isinstance(pieces, list | tuple) and pieces:
+            size = pieces[0].shape[0]
+            if isinstance(size, torch.SymInt):
+                workarounds.free_size(program, size)
 
 
 def warn_of_fixed(program: ExportedProgram) -> None:

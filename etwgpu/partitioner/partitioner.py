@@ -122,6 +122,7 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         checked_ops.check_effects(program)
         state.check_writes(program)
         strides.check_strides(program)
+        dynamic_sizes.free_split_sizes(program)
         dynamic_sizes.warn_of_fixed(program)
         state.rename_arguments(program)
         exact_scalars.widen_operands(program)

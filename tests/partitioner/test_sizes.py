@@ -116,7 +116,13 @@ def test_a_model_that_depends_on_a_batch_of_one_is_right_for_it_and_warns(model)
     assert_close(program(x), model(x))
 
 
-def test_to_edge_says_that_a_chunk_fixed_the_batch():
-    model = Model(lambda self, x: torch.sub(*x.chunk(2, 1)))
+def test_to_edge_keeps_a_named_batch_through_a_chunk_and_warns_of_any_other():
+    def gate(self, x):
+        a, b = x.chunk(2, 1)
+        return (a - b).tanh().view(x.shape[0] * 3), a.split([1, 2], 1)[1]
+
+    calls = [(torch.randn(rows, 6),) for rows in (5, 9, 1)]
+    options = {"block": ["aten.tanh"], "cpu_ops": ["aten.tanh.default"]}
+    check(to_backend, Model(gate), calls, [{0: Dim("rows", min=1, max=9)}], **options)
     with pytest.warns(UserWarning, match="fixed dimension 0 of .* at 5.*chunk"):
-        to_backend(model, (torch.ones(5, 6),), (({0: Dim("rows", max=9)},),))
+        to_backend(Model(gate), calls[0], (({0: Dim.AUTO},),))
