@@ -36,6 +36,16 @@ def group(graph: Graph, supported: set[Node], fixed: set[Node]) -> list[list[Nod
             stages[node] = latest(node)
             stages.update({user: stages[node] for user in node.users if user.target is operator.getitem})
 
+    # A buffer's new value has no consumer to join. Beside its source, one delegate may own the buffer.
+    unconsumed = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in derived and unconsumed.issuperset(node.users):
+            unconsumed.add(node)
+    for node in graph.nodes:
+        computed = [stages[source] for source in node.all_input_nodes if source in supported]
+        if node in supported and node in unconsumed and computed:
+            stages[node] = max(computed)
+
     groups = defaultdict(list)
     for node in graph.nodes:
         if node in supported:
