@@ -9,6 +9,7 @@ import torch
 from executorch.exir.tracer import _default_decomposition_table
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etwgpu.backend.draft import Draft
 from etwgpu.backend.nodes import calls, graphs
@@ -78,6 +79,9 @@ def _needs_stand_in(node: Node) -> bool:
     return node.target in STAND_INS and any(map(depends_on_data, node.all_input_nodes))
 
 
-def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+def _masked_select(x: torch.Tensor, mask: torch.Tensor) -> Any:
     x, mask = torch.broadcast_tensors(x, mask)
+    if statically_known_true(x.numel() == 1):
+        # torch fails to give the result's size the narrower range that indexing would.
+        return NotImplemented
     return x.reshape(-1)[mask.reshape(-1)]

@@ -53,9 +53,10 @@ class Sample:
     def calls(self):
         if self.sorter is None:
             return common.sequence(self.inputs, self)
-        # Eager does not check that the sorter sorts the boundaries, so only the values change.
-        boundaries, values, sorter = self.inputs
-        choices = [(how, [boundaries, other, sorter]) for how, other in other_values.candidates(values)]
+        # Eager does not check that the sorter sorts the boundaries, so those two stay. A number may be
+        # the only other argument.
+        boundaries, *values, sorter = self.inputs
+        choices = [(how, [boundaries, *other, sorter]) for how, other in other_values.candidates(values)]
         return common.sequence(self.inputs, self, choices)
 
     def call(self, number):
@@ -193,7 +194,7 @@ def cases():
 
 
 def is_comparable(sample, given):
-    """Some samples are for an error, for dropout, for sparse tensors or for float64."""
+    """Some samples are for an error, for dropout, for CUDA, for sparse tensors or for float64."""
     if given.kwargs.get("dropout_p"):
         return False
     if "multi_head" in sample.op.name and any(x for x in given.args if type(x) is float):
@@ -204,7 +205,8 @@ def is_comparable(sample, given):
         return False
     tensors = [x for x in (*sample.inputs, *results) if isinstance(x, torch.Tensor)]
     return all(
-        x.layout == torch.strided and x.dtype not in (torch.float64, torch.complex128) for x in tensors
+        x.is_cpu and x.layout == torch.strided and x.dtype not in (torch.float64, torch.complex128)
+        for x in tensors
     )
 
 

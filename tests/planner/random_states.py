@@ -68,7 +68,8 @@ class Method(Builder):
         ]
         # A bad index must be found even if the write that it was made for was dropped.
         for index, size in self._checks:
-            self.graph.outputs.append(self.call("index_select", self.call("arange", size), 0, index).ref)
+            zeros = self.constant(torch.zeros(size))
+            self.graph.outputs.append(self.call("index_select", zeros, 0, index).ref)
 
     def constant(self, tensor):
         value = super().constant(tensor)
