@@ -37,7 +37,7 @@ def test_a_load_whose_plan_is_cached_imports_no_compiler(net, content, tmp_path)
     plain = exir.to_edge(torch.export.export(net, (torch.zeros(3, 5),))).to_executorch()
     (tmp_path / "plain.pte").write_bytes(plain.buffer)
     environment = os.environ | {"ETWGPU_CACHE": str(tmp_path / "cache"), "ETWGPU_PUBLIC_API": "0"}
-    environment["PYTHONPATH"] = os.path.dirname(etwgpu.__path__[0])
+    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
 
     def imports():
         np.save(tmp_path / "x.npy", x := torch.randn(3, 5))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_size_t, c_uint32, c_void_p, pointer
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import filterfalse, starmap
 from operator import attrgetter
 from typing import Any, Self
@@ -334,11 +335,11 @@ class CDriver(Driver):
 
     def put(self, buffer: GPUBuffer, offset: int, data: Bytes) -> None:
         address = self.library.wgpuBufferGetMappedRange(buffer.raw, offset, data.size + -data.size % 4)
-        _copy(address, data.ctypes.data, data.size, (buffer, data))
+        _copy(_memory(address, data.size), data, buffer)
 
     def get(self, buffer: GPUBuffer, offset: int, out: Bytes) -> None:
         address = self.library.wgpuBufferGetConstMappedRange(buffer.raw, offset, out.size + -out.size % 4)
-        _copy(out.ctypes.data, address, out.size, (buffer, out))
+        _copy(out, _memory(address, out.size), buffer)
 
     def unmap(self, buffer: GPUBuffer) -> None:
         self.library.wgpuBufferUnmap(buffer.raw)
@@ -366,20 +367,26 @@ def call_into(results: list[int] | deque[int], function: Callable[..., int], *ar
     results.extend(starmap(function, [arguments]))
 
 
-def _copy(target: int | None, source: int | None, size: int, owners: object) -> None:
-    """`owners` keep both sides' memory alive for threads that outlast a Ctrl-C."""
-    if not target or not source:
+@lru_cache(1024)
+def _memory(address: int | None, size: int) -> Bytes:
+    """An array over mapped memory. Making one takes longer than most copies, and addresses recur."""
+    if not address:
         raise DeviceError("The GPU's memory could not be mapped.")
-    threads = min(size // BYTES_PER_THREAD, COPY_THREADS)
-    if threads < 2:
-        ctypes.memmove(target, source, size)
+    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
+
+
+def _copy(target: Bytes, source: Bytes, owner: GPUBuffer) -> None:
+    """`owner` keeps the mapped memory alive for threads that outlast a Ctrl-C."""
+    if source.size < 2 * BYTES_PER_THREAD or COPY_THREADS < 2:
+        target[:] = source
         return
-    step = (size // threads | 4095) + 1
+    threads = min(source.size // BYTES_PER_THREAD, COPY_THREADS)
+    step = (source.size // threads | 4095) + 1
 
-    def part(start: int, owners: object) -> None:
-        ctypes.memmove(target + start, source + start, min(step, size - start))
+    def part(start: int, owner: GPUBuffer) -> None:
+        target[start : start + step] = source[start : start + step]
 
-    others = [_copiers.submit(part, start, owners) for start in range(step, size, step)]
-    part(0, owners)
+    others = [_copiers.submit(part, start, owner) for start in range(step, source.size, step)]
+    part(0, owner)
     for other in others:
         other.result()

@@ -23,7 +23,7 @@ from etwgpu.runtime.gpu.driver import (
     Usage,
 )
 from etwgpu.runtime.player.sizes import MAX_GROUPS, Outgrown, Sizing, Submit, fault_message, grid
-from etwgpu.runtime.player.transfers import Piece, Transfer, roomy
+from etwgpu.runtime.player.transfers import Piece, Span, Transfer, roomy
 from etwgpu.runtime.player.warmup import SHARED, prepare
 from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.runtime.tensor import DeviceTensor, copies
@@ -36,6 +36,7 @@ UndoLog: TypeAlias = list[Callable[[], None]]
 # Buffers are sized for the bounds at once if together they then take no more than this.
 SENSIBLE_BYTES = 64 << 20
 IDLE_TRANSFERS = 3
+STATUS_BYTES = 16
 # A call is not sealed if running it in vain would take a larger copy of its states.
 PRESERVED_BYTES = 512 << 20
 
@@ -66,11 +67,12 @@ class Pending:
     `kept` has the results of a call started with `keep=True`. They can feed another call at once.
     """
 
-    def __init__(self, player: "Player", symbols: Mapping[str, int]) -> None:
+    def __init__(self, player: "Player", symbols: Mapping[str, int], transfer: Transfer) -> None:
         self.kept: list[Result] = []
-        self.downloads: list[Piece] = []
         self.results: list[Result] = []
-        self.transfer: Transfer | None = None
+        # Where the transfer's downloads go. The status is the first, if the plan has faults.
+        self.downloads: list[Bytes] = []
+        self._transfer: Transfer | None = transfer
         self._player = player
         self._symbols = symbols
         self._failure: Error | None = None
@@ -84,13 +86,13 @@ class Pending:
         """Waits for the call."""
         player = self._player
         with player.device.use():
-            if self.transfer is not None:
-                transfer, self.transfer = self.transfer, None
+            if self._transfer is not None:
+                transfer, self._transfer = self._transfer, None
                 self._failure = Error("This call was interrupted. Start it again.")
                 transfer.receive(self.downloads)
                 player.recycle(transfer)
                 plan = player.plan
-                message = fault_message(plan, self.downloads[0][1], self._symbols) if plan.faults else ""
+                message = fault_message(plan, self.downloads[0], self._symbols) if plan.faults else ""
                 self._failure = InputError(message) if message else None
                 self.downloads = []
         if self._failure:
@@ -122,7 +124,7 @@ class Player:
         status = [self._buffers[i] for i in self._private if plan.buffers[i].kind == "status"]
         # A call with no status still reads something, so that there is something to wait for.
         self._status = status[0] if status else driver.zeros
-        self._clear: list[Copy] = [(driver.zeros, 0, buffer, 0, 16) for buffer in status]
+        self._clear: list[Copy] = [(driver.zeros, 0, buffer, 0, STATUS_BYTES) for buffer in status]
         # Steps with equal bindings share a bind group.
         self._groups: dict[tuple[tuple[int, ...], Layout, tuple[sym.Size, ...]], BindGroup] = {}
         # For the steps or the undo of each stage: their pipelines, groups and rows of workgroup counts.
@@ -131,6 +133,9 @@ class Player:
         self._sized: tuple[Mapping[str, int], int] | None = None
         self._values: list[int] = []
         self._launches: list[Launch] = []
+        # At the live sizes: the shape of each output, and the bytes of all that are tensors.
+        self._shapes: list[tuple[int, ...]] = []
+        self._output_spans: list[Span] = []
         # The parameters go up with every call. That costs less than a write of their own when they change.
         self._sizes: list[Piece] = []
         written = {i for stage in self._sizing.stages for i in self._written_states(stage)}
@@ -192,6 +197,7 @@ class Player:
         self._reached = None
         self._launches = []
         self._sizes = []
+        self._output_spans = []
         self._states = []
         self._latest = None
         for held in (self._buffers, self._private, self._idle, self._groups, self._bound, self._pipelines):
@@ -215,43 +221,59 @@ class Player:
             uploads += self._sizes
             work = Commands(self._clear if number == 0 else (), self._launches)
             if timings is not None:
-                first = Pending(self, symbols)
-                self._send(first, uploads, Commands(work.before), Commands(incoming), None).result()
+                self._send(symbols, uploads, [], Commands(work.before), Commands(incoming), None).result()
                 self._reached = (number, self._driver.submission)
                 timings += self._time(stage, symbols)
                 uploads, incoming, work = [], [], Commands()
             playing = number if timings is None else None
-            pending = Pending(self, symbols)
             if stage.readback is None:
                 break
-            pending.downloads = [(self._buffers[stage.readback.buffer], word := np.empty(8, np.uint8))]
-            self._send(pending, uploads, work, Commands(incoming), playing).result()
+            span = (self._buffers[stage.readback.buffer], 8)
+            pending = self._send(symbols, uploads, [span], work, Commands(incoming), playing)
+            pending.downloads.append(word := np.empty(8, np.uint8))
+            pending.result()
             symbols = {**symbols, stage.readback.symbol: int(word.view(np.int64)[0])}
-        extra = Commands(incoming, (), self._outputs(pending, keep, read))
-        return self._send(pending, uploads, work, extra, playing, repeatable and playing == 0)
+        kept, outgoing = self._keep() if keep else ([], [])
+        spans = self._output_spans if read else []
+        extra = Commands(incoming, (), outgoing)
+        pending = self._send(symbols, uploads, spans, work, extra, playing, repeatable and playing == 0)
+        # The GPU is at work by now.
+        pending.kept = kept
+        if read:
+            self._make_room(pending)
+        else:
+            pending.results = kept or self._numbers()
+        return pending
 
     def _send(
         self,
-        pending: Pending,
+        symbols: Mapping[str, int],
         uploads: Sequence[Piece],
+        downloads: Sequence[Span],
         work: Commands,
         extra: Commands,
         stage: int | None,
         repeatable: bool = False,
     ) -> Pending:
-        """`stage` is the one whose dispatches are in `work`, if any are."""
-        if self.plan.faults or not pending.downloads:
-            pending.downloads.insert(0, (self._status, np.empty(16, np.uint8)))
+        """`stage` is the one whose dispatches are in `work`, if any are.
+
+        The caller adds an array for each of `downloads` to those of the result.
+        """
+        reads_status = bool(self.plan.faults) or not downloads
+        if reads_status:
+            downloads = [(self._status, STATUS_BYTES), *downloads]
         # An interrupted call must not leave a state half changed, so then it takes a single submit.
         transfer = self._idle.pop() if self._idle else Transfer(self.device, divisible=not self._states)
         self._latest = transfer
-        transfer.arrange(uploads, pending.downloads, work)
+        transfer.arrange(uploads, downloads, work)
         if stage is not None:
             self._reached = (stage, self._driver.submission)
         transfer.send(uploads, extra)
         transfer.encode_ahead(self._states if repeatable else None)
         self.counters.submits += 1
-        pending.transfer = transfer
+        pending = Pending(self, symbols, transfer)
+        if reads_status:
+            pending.downloads.append(np.empty(STATUS_BYTES, np.uint8))
         return pending
 
     def _undo(self) -> None:
@@ -265,10 +287,9 @@ class Player:
             launches = [launch for n in reversed(range(ran)) for launch in self._launches_of(n, undo=True)]
             self._driver.run(Commands(launches=launches))
 
-    def _pieces(self, port: Port, data: Bytes) -> list[Piece]:
-        segment = self.plan.segment_bytes
-        segments = port.buffers[: -(-data.size // segment)]
-        return [(self._buffers[i], data[n * segment : (n + 1) * segment]) for n, i in enumerate(segments)]
+    def _segments(self, data: Bytes) -> list[Bytes]:
+        size = self.plan.segment_bytes
+        return [data[start : start + size] for start in range(0, data.size, size)]
 
     def _inputs(self, inputs: Sequence[Argument]) -> tuple[list[Piece], list[Copy]]:
         uploads: list[Piece] = []
@@ -276,38 +297,57 @@ class Player:
         for port, value in zip(self.plan.inputs, inputs, strict=True):
             if not isinstance(port, Port) or not port.buffers:
                 continue
+            segments = [self._buffers[i] for i in port.buffers]
             if isinstance(value, DeviceTensor):
-                segments = [self._buffers[i] for i in port.buffers]
                 incoming += copies(
                     value.segments, value.segment_bytes, segments, self.plan.segment_bytes, value.nbytes
                 )
             else:
-                uploads += self._pieces(port, np.ravel(value).view(np.uint8))
+                uploads += zip(segments, self._segments(np.asarray(value).ravel().view(np.uint8)))
         return uploads, incoming
 
-    def _outputs(self, pending: Pending, keep: bool, read: bool) -> list[Copy]:
+    def _numbers(self) -> list[Result]:
+        """The results that are no tensors, and None for the others."""
+        return [
+            shape[0] if isinstance(out, sym.Sym) else None if isinstance(out, Port) else out
+            for out, shape in zip(self.plan.outputs, self._shapes, strict=True)
+        ]
+
+    def _keep(self) -> tuple[list[Result], list[Copy]]:
+        """The results with new DeviceTensors, and the copies that fill those."""
+        results = self._numbers()
         outgoing: list[Copy] = []
-        for out, rows in zip(self.plan.outputs, self._sizing.outputs, strict=True):
-            sizes = tuple([self._values[row] for row in rows])
-            if isinstance(out, Port) and out.optional:
-                sizes = tuple(
-                    n for dim, n in enumerate(sizes, -len(sizes)) if n != 1 or dim not in out.optional
-                )
-            host: Result = sizes[0] if isinstance(out, sym.Sym) else None if isinstance(out, Port) else out
-            kept = host
-            if isinstance(out, Port) and keep:
-                host = kept = tensor = DeviceTensor(self.device, out.dtype, sizes)
+        for position, out in enumerate(self.plan.outputs):
+            if isinstance(out, Port):
+                results[position] = tensor = DeviceTensor(self.device, out.dtype, self._shapes[position])
                 segments = [self._buffers[i] for i in out.buffers]
                 outgoing += copies(
                     segments, self.plan.segment_bytes, tensor.segments, tensor.segment_bytes, tensor.nbytes
                 )
-            if isinstance(out, Port) and read:
-                host = np.empty(sizes, out.dtype.numpy)
-                pending.downloads += self._pieces(out, host.reshape(math.prod(sizes)).view(np.uint8))
-            pending.results.append(host)
-            if keep:
-                pending.kept.append(kept)
-        return outgoing
+        return results, outgoing
+
+    def _make_room(self, pending: Pending) -> None:
+        """Gives the call its results, with new arrays that its downloads will fill."""
+        pending.results = self._numbers()
+        for position, out in enumerate(self.plan.outputs):
+            if isinstance(out, Port):
+                pending.results[position] = array = np.empty(self._shapes[position], out.dtype.numpy)
+                pending.downloads += self._segments(array.reshape(array.size).view(np.uint8))
+
+    def _size_outputs(self) -> None:
+        segment = self.plan.segment_bytes
+        self._shapes = []
+        self._output_spans = []
+        for out, rows in zip(self.plan.outputs, self._sizing.outputs, strict=True):
+            shape = tuple(self._values[row] for row in rows)
+            if isinstance(out, Port):
+                shape = tuple(
+                    n for dim, n in enumerate(shape, -len(shape)) if n != 1 or dim not in out.optional
+                )
+                nbytes = math.prod(shape) * out.dtype.itemsize
+                for i, start in zip(out.buffers, range(0, nbytes, segment)):
+                    self._output_spans.append((self._buffers[i], min(nbytes - start, segment)))
+            self._shapes.append(shape)
 
     def _resize(self, symbols: Mapping[str, int], number: int) -> None:
         stage = self._sizing.stages[number]
@@ -323,6 +363,8 @@ class Player:
             self._sizes = [(self._params, self._sizing.params(values))]
         self._values = values
         self._launches = self._launches_of(number, undo=False)
+        if stage.readback is None:
+            self._size_outputs()
         if symbols:
             self.counters.resizes += 1
         self._sized = (symbols, number)

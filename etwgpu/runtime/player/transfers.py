@@ -9,6 +9,8 @@ from etwgpu.runtime.gpu.driver import Bytes, Commands, Copy, Encoded, GPUBuffer,
 
 # A GPU buffer, and the host memory that matches its first bytes.
 Piece = tuple[GPUBuffer, Bytes]
+# A GPU buffer, and how many of its first bytes are meant.
+Span = tuple[GPUBuffer, int]
 # A submit costs about as much as encoding a third of this many dispatches.
 PART = 24
 # Sealed commands that no call wants cost one run in vain. So they are made only after this many
@@ -41,10 +43,9 @@ class _Lane:
         # The staging buffer and offset of each piece, and the copies that connect them.
         self.places: list[tuple[GPUBuffer, int]] = []
         self.copies: list[Copy] = []
-        self._arranged: list[tuple[GPUBuffer, int]] = []
+        self._arranged: Sequence[Span] = []
 
-    def arrange(self, pieces: Sequence[Piece]) -> None:
-        wanted = [(buffer, data.size) for buffer, data in pieces]
+    def arrange(self, wanted: Sequence[Span]) -> None:
         if wanted == self._arranged:
             return
         ends: list[int] = []
@@ -101,9 +102,9 @@ class Transfer:
         self._sent_at = 0.0
         self._seconds = 0.0
 
-    def arrange(self, uploads: Sequence[Piece], downloads: Sequence[Piece], work: Commands) -> None:
+    def arrange(self, uploads: Sequence[Piece], downloads: Sequence[Span], work: Commands) -> None:
         """Gets ready to `send` this work."""
-        self._up.arrange(uploads)
+        self._up.arrange([(buffer, data.size) for buffer, data in uploads])
         self._down.arrange(downloads)
         commands = Commands([*self._up.copies, *work.before], work.launches, self._down.copies)
         if not self._sent_at or commands == self._commands:
@@ -157,12 +158,12 @@ class Transfer:
                 self._sealed = True
                 self._driver.seal(self._ahead, preserved)
 
-    def receive(self, downloads: Sequence[Piece]) -> None:
+    def receive(self, downloads: Sequence[Bytes]) -> None:
         # New arrays take their page faults now, while the GPU is still busy.
-        for _, out in downloads:
+        for out in downloads:
             out[:: mmap.PAGESIZE] = 0
         self._down.wait()
         self._seconds = time.perf_counter() - self._sent_at
-        for (buffer, offset), (_, out) in zip(self._down.places, downloads, strict=True):
+        for (buffer, offset), out in zip(self._down.places, downloads, strict=True):
             self._driver.get(buffer, offset, out)
         self._down.unmap()
