@@ -14,7 +14,12 @@ SERIES = [
     ("ONNX Runtime WebGPU, best mode", PEERS["vs ORT"], "#e08a1e"),
     ("PyTorch CUDA eager", PEERS["vs PyTorch"], "#8c959f"),
 ]
-LABELS, PANEL, BARS, BAR, ROW, TOP = 160, 340, 250, 13, 54, 96
+LABELS = 160
+PANEL = 340
+BARS = 250
+BAR = 13
+ROW = 54
+TOP = 96
 
 
 def text(x: float, y: float, content: str, style: str = "") -> str:
@@ -28,7 +33,8 @@ def box(x: float, y: float, width: float, height: float, colour: str) -> str:
 def draw(report: dict[str, Any]) -> str:
     panels = report["results"]
     models = list(next(iter(panels.values())))
-    width, height = LABELS + PANEL * max(2, len(panels)), TOP + ROW * len(models)
+    width = LABELS + PANEL * max(2, len(panels))
+    height = TOP + ROW * len(models)
     parts = [
         box(0, 0, width, height, "#fff"),
         text(12, 24, "Time per call, host input to host output. Shorter is better.", 'font-size="15"'),
@@ -47,7 +53,8 @@ def draw(report: dict[str, Any]) -> str:
             times = [(best_ms(rows[model], *runners), colour) for _, runners, colour in SERIES]
             times = [(ms, colour) for ms, colour in times if not math.isnan(ms)]
             for slot, (ms, colour) in enumerate(times):
-                top, length = TOP + index * ROW + slot * (BAR + 1), BARS * ms / max(times)[0]
+                top = TOP + index * ROW + slot * (BAR + 1)
+                length = BARS * ms / max(times)[0]
                 parts.append(box(left, top, length, BAR, colour))
                 parts.append(text(left + length + 5, top + 11, f"{ms:.2f} ms"))
     frame = f'viewBox="0 0 {width} {height}" width="{width}" font-family="sans-serif" font-size="12"'

@@ -60,7 +60,8 @@ def round_trips(calls: int) -> tuple[float, float]:
 
 def main() -> None:
     args = common.parser(__doc__).parse_args()
-    size, ceilings = 256 if args.small else 4096, profiler.ceilings(get_device())
+    size = 256 if args.small else 4096
+    ceilings = profiler.ceilings(get_device())
     floor, ours = round_trips(5 if args.small else 300)
     rows = [
         ["Ceiling: copy, GB/s", f"{ceilings.bytes_per_second / 1e9:.4g}"],

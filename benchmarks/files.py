@@ -47,7 +47,9 @@ class File:
 
     @property
     def path(self) -> Path:
-        folder = f"{self.model}-{self.precision}-{self.kind}" + "-small" * self.small
+        folder = f"{self.model}-{self.precision}-{self.kind}"
+        if self.small:
+            folder += "-small"
         return CACHE / folder / f"{digest(self.kind)}.{self.kind}"
 
 

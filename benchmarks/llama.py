@@ -55,7 +55,8 @@ def build(settings: Any) -> Any:
 @torch.no_grad()
 def write(path: Path, small: bool) -> None:
     """By its name: `PRECISION-CONTEXT.pte`, `PRECISION.onnx`, or eager's logits as `.npy`."""
-    model, (precision, _, context) = build(config(small)), path.stem.partition("-")
+    model = build(config(small))
+    precision, _, context = path.stem.partition("-")
     if path.suffix == ".pte":
         huggingface.export(model, int(context), "int4", precision).save(path)
         return
@@ -68,8 +69,10 @@ def write(path: Path, small: bool) -> None:
 
 
 def _fused(model: Any, weights: dict[str, torch.Tensor], dtype: Any) -> onnx.ModelProto:
-    settings, kind = model.config, helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    nodes, constants = [], []
+    settings = model.config
+    kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    nodes = []
+    constants = []
 
     def constant(array: Any) -> str:
         constants.append(numpy_helper.from_array(np.asarray(array), f"c{len(constants)}"))
@@ -89,7 +92,8 @@ def _fused(model: Any, weights: dict[str, torch.Tensor], dtype: Any) -> onnx.Mod
 
     def linear(x: str, *names: str, outputs: Any = None) -> str:
         codes, scales = quantized(names)
-        (rows, depth), digits = codes.shape, (codes + 8).view(torch.uint8)
+        rows, depth = codes.shape
+        digits = (codes + 8).view(torch.uint8)
         packed = (digits[:, ::2] | digits[:, 1::2] << 4).view(rows, -1, 16)
         parts = constant(packed), constant(scales.numpy().astype(dtype).ravel())
         return node("MatMulNBits", x, *parts, outputs=outputs, K=depth, N=rows, bits=4, block_size=32)
@@ -112,7 +116,8 @@ def _fused(model: Any, weights: dict[str, torch.Tensor], dtype: Any) -> onnx.Mod
     heads = {"num_heads": settings.num_attention_heads, "kv_num_heads": settings.num_key_value_heads}
     caches = [f"{part}{n}" for n in range(settings.num_hidden_layers) for part in "kv"]
     for n in range(settings.num_hidden_layers):
-        layer, outputs = f"model.layers.{n}", [f"attended{n}", f"new_k{n}", f"new_v{n}"]
+        layer = f"model.layers.{n}"
+        outputs = [f"attended{n}", f"new_k{n}", f"new_v{n}"]
         qkv = linear(x, *(f"{layer}.self_attn.{part}_proj" for part in "qkv"))
         inputs = qkv, "", "", f"k{n}", f"v{n}", "last", "total", cos, sin
         attended = node("GroupQueryAttention", *inputs, outputs=outputs, do_rotary=1, **heads)
@@ -123,7 +128,8 @@ def _fused(model: Any, weights: dict[str, torch.Tensor], dtype: Any) -> onnx.Mod
     last = node("Slice", x, constant([-1]), constant([1 << 30]), constant([1]), domain="")
     linear(last, tied, outputs=["logits"])
 
-    value, cache = helper.make_tensor_value_info, cache_shape(settings)
+    value = helper.make_tensor_value_info
+    cache = cache_shape(settings)
     inputs = [
         value(name, TensorProto.INT32, shape)
         for name, shape in (("ids", [1, "n"]), ("last", [1]), ("total", []))

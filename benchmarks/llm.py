@@ -24,7 +24,8 @@ def ours(path: Path, ids: np.ndarray, calls: int) -> Figures:
     from etwgpu import profiler
     from etwgpu.llm.decoder import Decoder, Sampling
 
-    count, expected = ids.shape[1] - 1, np.load(path.with_name("eager.npy"))
+    count = ids.shape[1] - 1
+    expected = np.load(path.with_name("eager.npy"))
     calls_ = (ids[:, :count], np.arange(count)), (ids[:, count:], np.array([count]))
     with etwgpu.load(path) as program:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -32,12 +33,14 @@ def ours(path: Path, ids: np.ndarray, calls: int) -> Figures:
             common.relative_error(program(*call)[0], logits) for call, logits in zip(calls_, expected)
         )
         prefill, decode = (common.median_ms(lambda c=call: program(*c), calls) for call in calls_)
-        stats, plan = program.stats, program.method().sole_executable.plan
+        stats = program.stats
+        plan = program.method().sole_executable.plan
         if stats.cpu_ops:
             raise RuntimeError(f"ops ran on the CPU: {stats.cpu_ops}")
         weights = path.stat().st_size
         cache = sum(buffer.nbytes for buffer in plan.buffers if buffer.kind == "state")
-        decoder, rates = Decoder(program), []
+        decoder = Decoder(program)
+        rates = []
         for sampling in (Sampling(), Sampling(0.8, 50, 0.9, 0)):
             for _ in range(
                 1 + calls // 3
@@ -63,8 +66,10 @@ def peer(path: Path, ids: np.ndarray, calls: int) -> Figures:
     session, captured = ort_session(path), ort_session(path, capture=True)
     import onnxruntime as ort
 
-    count, expected = ids.shape[1] - 1, np.load(path.with_name("eager.npy"))
-    dtype, memory = path.stem.replace("f", "float"), ort_device().memory_info(ort.OrtDeviceMemoryType.DEFAULT)
+    count = ids.shape[1] - 1
+    expected = np.load(path.with_name("eager.npy"))
+    dtype = path.stem.replace("f", "float")
+    memory = ort_device().memory_info(ort.OrtDeviceMemoryType.DEFAULT)
 
     def on_gpu(shape: Any, dtype: Any) -> Any:
         return ort.OrtValue.ortvalue_from_shape_and_type(shape, np.dtype(dtype), memory_info=memory)
@@ -128,13 +133,15 @@ def main() -> None:
     options.add_argument("--prepare", action="store_true", help="only fill the cache of exported files")
     options.add_argument("--jobs", type=int, default=1, help="exports at once, at about 10 GB each")
     args = options.parse_args()
-    (folder := CACHE / f"llama{'-small' * args.small}").mkdir(parents=True, exist_ok=True)
+    folder = CACHE / ("llama-small" if args.small else "llama")
+    folder.mkdir(parents=True, exist_ok=True)
     with ProcessPoolExecutor(args.jobs, common.SPAWN, max_tasks_per_child=1) as pool:
         jobs = [
             pool.submit(_llama, "write", folder / n, args.small) for n in FILES if not (folder / n).exists()
         ]
         ids, *_ = (job.result() for job in [pool.submit(_llama, "prompt", args.small), *jobs])
-    rows, right = [], True
+    rows = []
+    right = True
     for path in () if args.prepare else (folder / name for name in FILES[1:]):
         precision, _, context = path.stem.partition("-")
         try:

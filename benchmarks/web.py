@@ -71,7 +71,8 @@ def main() -> None:
         npm = [shutil.which("npm") or "npm", "install", "--silent", "--ignore-scripts", "--prefix", name]
         subprocess.run([*npm, "onnxruntime-web@1.31"], check=True)
         for model, (ours, theirs, reference) in files.items():
-            (x, y), folder = np.load(reference.path).values(), Path(name)
+            x, y = np.load(reference.path).values()
+            folder = Path(name)
             site.write(ours.path, folder)
             shutil.copy(theirs.path, folder / "model.onnx")
             x.tofile(folder / "x.bin")

@@ -41,13 +41,15 @@ def dimensions(values: Iterable[Any]) -> list[Any]:
 def remember_ranges(program: ExportedProgram) -> None:
     """Note the minimum of each named Dim, which ExecuTorch's passes raise to 2 before partitioning."""
     for size in dimensions(node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")):
-        env, expr = size.node.shape_env, size.node.expr
+        env = size.node.shape_env
+        expr = size.node.expr
         bounds = program.range_constraints.get(expr)
         names = {source.name for source in env.var_to_sources.get(size.node._expr, ())}
         named = not expr.is_Symbol or not names.isdisjoint(env.source_name_to_debug_name)
         if bounds is not None and len(expr.free_symbols) == 1 and (named or bounds.lower != 2):
             (root,) = expr.free_symbols
-            offset, scale = expr.subs(root, 0), expr.coeff(root)
+            offset = expr.subs(root, 0)
+            scale = expr.coeff(root)
             if scale.is_Integer and scale > 0 and bounds.lower.is_Integer:
                 least = max(math.ceil((bounds.lower - offset) / scale), 0)
                 _declared.setdefault(env, {}).setdefault(root, int(least))
@@ -61,7 +63,8 @@ class Translator:
     """
 
     def __init__(self, narrow_f64: bool = False, roots: set[Any] | None = None) -> None:
-        self.narrow_f64, self.roots = narrow_f64, roots
+        self.narrow_f64 = narrow_f64
+        self.roots = roots
         self._sizes: dict[Any, Size] = {}
 
     def dtype(self, dtype: torch.dtype) -> DType:
@@ -79,7 +82,8 @@ class Translator:
     def size(self, size: int | torch.SymInt) -> Size:
         if isinstance(size, int):
             return size
-        env, expr = size.node.shape_env, size.node.expr
+        env = size.node.shape_env
+        expr = size.node.expr
         if self.roots is not None and not expr.free_symbols <= self.roots:
             return self._symbol(env, expr)
         return self._expression(env, expr)

@@ -31,7 +31,8 @@ def unwrapped(node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
 
     The wrapper's results are the op's own, and then the changed tensors. A lowering gives the same.
     """
-    name, given = op_name(node.target), dict(node.kwargs)
+    name = op_name(node.target)
+    given = dict(node.kwargs)
     if not name.startswith("auto_functionalized"):
         return name, node.args, given
     op: Any = node.args[0]

@@ -88,7 +88,8 @@ def tree(spec: Any) -> Tree:
     if spec.is_leaf():
         return Tree()
     children = tuple(map(tree, spec.children()))
-    kind, context = spec.type, spec.context
+    kind = spec.type
+    context = spec.context
     if kind in (tuple, list):
         return Tree(kind.__name__, children)
     if not isinstance(kind, type) or issubclass(kind, tuple):

@@ -141,7 +141,8 @@ def free_size(program: ExportedProgram, size: Any) -> None:
     The verifier only asked for a tensor's `len`, so the graph still holds for the whole range. That range
     is known only for a named Dim.
     """
-    env, symbol = size.node.shape_env, size.node._expr
+    env = size.node.shape_env
+    symbol = size.node._expr
     place = env.replacements_slocs.get(symbol)
     if place is None or "arg_validator.py" not in str(place):
         return

@@ -22,7 +22,10 @@ COMMANDS = {
     "generate": "chat with a language model, or have it answer one prompt",
     "web": "write a static site that runs a file in a browser",
 }
-FAILED, MISTAKE, NO_DEVICE, INTERRUPTED = 1, 2, 3, 130
+FAILED = 1
+MISTAKE = 2
+NO_DEVICE = 3
+INTERRUPTED = 130
 _EXIT_CODES = "exit codes: 0 done, 1 a check failed, 2 a bad argument or file, 3 no usable GPU"
 
 

@@ -163,10 +163,8 @@ def _make_up(wanted: dict[str, Parameter], given: dict[str, Any], shapes: list[s
     random = np.random.default_rng(0)
     made: dict[str, Any] = {}
     for name in (name for name in wanted if name not in given):
-        shape, kind = (
-            chosen.get(name) or [sym.evaluate(size, symbols) for size in declared[name]],
-            wanted[name].type,
-        )
+        shape = chosen.get(name) or [sym.evaluate(size, symbols) for size in declared[name]]
+        kind = wanted[name].type
         if not isinstance(kind, TensorType):
             made[name] = shape[0]
         elif (

@@ -61,7 +61,8 @@ class _Planned:
 
 
 def _plan(file: model.Model, name: str, schedule: MethodSteps, with_ir: bool) -> _Planned:
-    method, planned = file.methods[name], _Planned()
+    method = file.methods[name]
+    planned = _Planned()
     given = dict(zip(method.code.inputs, method.signature.inputs))
     for number, step in enumerate(step for step in schedule.steps if isinstance(step, GpuStep)):
         explainer = Explainer()

@@ -29,7 +29,8 @@ def mismatch(lowering: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[
 
 
 def _fits(value: Any, annotation: Any) -> bool:
-    origin, parts = typing.get_origin(annotation), typing.get_args(annotation)
+    origin = typing.get_origin(annotation)
+    parts = typing.get_args(annotation)
     if annotation in (Any, inspect.Parameter.empty):
         return True
     if origin in (types.UnionType, typing.Union):

@@ -43,5 +43,6 @@ def _best(logits: Tensor) -> Tensor:
     for dim in (1, 0):
         peak = reduce("max", blocks, [dim])
         claims = where(blocks.eq(peak) | blocks.call("isnan"), places, 2**31 - 1)
-        blocks, places = peak, reduce("min", claims, [dim])
+        blocks = peak
+        places = reduce("min", claims, [dim])
     return places.to(DType.int64)

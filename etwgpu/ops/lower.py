@@ -109,7 +109,8 @@ class _Walk:
                 fresh += tensor.operands
 
     def update(self, spec: StateSpec) -> None:
-        state, value = self._values[spec.id], self.resolve(spec.update)
+        state = self._values[spec.id]
+        value = self.resolve(spec.update)
         if value is None or value is state:
             return
         if not isinstance(value, Tensor):
@@ -134,7 +135,8 @@ class _Walk:
 
 def _constant(spec: WeightSpec, data: Callable[[str], memoryview]) -> Tensor:
     """A single number becomes a literal: it needs no binding, and it can fold."""
-    shape, dtype = spec.type.shape, spec.type.dtype
+    shape = spec.type.shape
+    dtype = spec.type.dtype
     if any(size != 1 for size in shape) or kind(dtype) > 2 or len(data(spec.key)) < dtype.itemsize:
         return Constant(shape, dtype, spec.key)
     number = np.frombuffer(data(spec.key), dtype.numpy, 1)

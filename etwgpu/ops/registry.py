@@ -52,7 +52,9 @@ class Formula:
     """
 
     def __init__(self, function: Callable[..., Expr], floats: bool, result: DType | None) -> None:
-        self.function, self.floats, self.result = function, floats, result
+        self.function = function
+        self.floats = floats
+        self.result = result
         self.signature = inspect.signature(function)
         self.operands = [name for name, p in self.signature.parameters.items() if "Expr" in str(p.annotation)]
 

@@ -64,7 +64,8 @@ def widen_operands(program: ExportedProgram) -> None:
     for node in calls(program.graph_module):
         if len(node.users) != 1 or not _serves(node, user := next(iter(node.users))):
             continue
-        value, result = node.meta["val"], user.meta.get("val")
+        value = node.meta["val"]
+        result = user.meta.get("val")
         if not isinstance(value, torch.Tensor) or value.dim() or not isinstance(result, torch.Tensor):
             continue
         source = node.all_input_nodes[0].meta["val"] if node.all_input_nodes else None

@@ -283,7 +283,8 @@ def _tag_stored(program: ExportedProgram, stored: dict[Node, Any]) -> None:
     specs = zip(results, program.graph_signature.output_specs, strict=True)
     updates = {spec.target: node for node, spec in specs if spec.kind == OutputKind.BUFFER_MUTATION}
     for node, target in stored.items():
-        parties, update = set(node.users), updates.get(target)
+        parties = set(node.users)
+        update = updates.get(target)
         if update is not None:
             parties |= {update, *(user for user in update.users if user.op != "output")}
             node.meta["et_init_buffer"] = True

@@ -160,7 +160,8 @@ def check_writes(program: ExportedProgram) -> None:
                 f"The model copies {specs[value].target or value.name!r} into {name!r}, and ExecuTorch "
                 f"would lose that write. {TOO_LATE}, or write {name}.copy_(value.clone())."
             )
-        old, new = target.meta["val"], value.meta["val"]
+        old = target.meta["val"]
+        new = value.meta["val"]
         differs = (old.dtype, str(old.shape)) != (new.dtype, str(new.shape))
         if counts[value] > 1 or (differs and any(user.op != "output" for user in value.users)):
             raise ExportError(

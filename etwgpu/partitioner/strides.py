@@ -135,9 +135,11 @@ def _number(draft: Draft, beside: Node, number: int | torch.SymInt) -> Any:
             source, dim = known[expr]
             return source if dim is None else draft.call(beside, _aten.sym_size.int, source, dim)
         if expr.is_Pow and expr.args[1].is_Integer and expr.args[1] > 0:
-            op, parts = operator.mul, [expr.args[0]] * int(expr.args[1])
+            op = operator.mul
+            parts = [expr.args[0]] * int(expr.args[1])
         elif type(expr).__name__ in _OPERATORS:
-            op, parts = _OPERATORS[type(expr).__name__], expr.args
+            op = _OPERATORS[type(expr).__name__]
+            parts = expr.args
         else:
             raise ExportError(f"{located(beside)}This stride does not follow from sizes. {_CONTIGUOUS}.")
         return functools.reduce(lambda a, b: draft.call(beside, op, a, b), map(compute, parts))

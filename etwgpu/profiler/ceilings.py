@@ -12,7 +12,9 @@ from etwgpu.runtime.gpu.device import Device
 from etwgpu.runtime.player.player import Player, Timing
 from etwgpu.runtime.player.weights import WeightStore
 
-CHAINS, ROUNDS, THREADS = 16, 512, 256
+CHAINS = 16
+ROUNDS = 512
+THREADS = 256
 
 
 @dataclass(frozen=True)

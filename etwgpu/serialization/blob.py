@@ -138,7 +138,8 @@ class _Reader:
         rows: list[size_table.Row] = []
         depths: list[int] = []
         for size in sizes:
-            op, operands = size.op, size.operands
+            op = size.op
+            operands = size.operands
             checks.require(len(operands) == _ARITY.get(op, 2), f"a size's {op} has {len(operands)} operands")
             checks.require(op != "symbol" or operands[0] <= operands[1], "a size has an empty range")
             below = (

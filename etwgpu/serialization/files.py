@@ -77,7 +77,8 @@ class MappedFile:
 
     def changed(self) -> bool:
         """Whether its bytes may differ. Moving, replacing or deleting a file leaves them as they were."""
-        then, now = self._opened, os.fstat(self._file.fileno())
+        then = self._opened
+        now = os.fstat(self._file.fileno())
         if (now.st_size, now.st_mtime_ns) != (then.st_size, then.st_mtime_ns):
             return True
         if now.st_ctime_ns == then.st_ctime_ns or _attributes(now) != _attributes(then):

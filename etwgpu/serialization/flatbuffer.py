@@ -82,7 +82,8 @@ class Schema:
             if part is None or part in ("", [], ()):
                 continue
             if member in self.enums:
-                member, part = "ubyte", self.enums[member].index(part)
+                part = self.enums[member].index(part)
+                member = "ubyte"
             slots.append((slot, member, part if member in _SCALARS else self._write(builder, member, part)))
         builder.StartObject(len(self.tables[kind]))
         for slot, member, part in slots:
@@ -98,7 +99,8 @@ def _prepend(builder: Any, kind: str, value: Any) -> None:
 class _Reader:
     def __init__(self, schema: Schema, data: memoryview, skip: str) -> None:
         self.skip = skip
-        self.schema, self.data = schema, data
+        self.schema = schema
+        self.data = data
         self.strings: dict[int, str] = {}
         # Offsets may share a target, so a small file could otherwise unfold without end.
         self.budget = min(len(data), MAX_ITEMS)
@@ -113,7 +115,9 @@ class _Reader:
         at += _unpack("<I", data, at)[0]
         if kind in self.schema.tables:
             return self.table(kind, at, depth + 1)
-        count, at, item = _unpack("<I", data, at)[0], at + 4, kind[1:-1]
+        count = _unpack("<I", data, at)[0]
+        at = at + 4
+        item = kind[1:-1]
         if at + count > len(data):
             raise IndexError(count)
         if kind == "[ubyte]":
@@ -132,7 +136,8 @@ class _Reader:
         if depth > MAX_DEPTH:
             raise FormatError(f"its tables nest more than {MAX_DEPTH} deep")
         self.spend(1)
-        data, schema = self.data, self.schema
+        data = self.data
+        schema = self.schema
         vtable = at - _unpack("<i", data, at)[0]
         if vtable < 0:
             raise IndexError(vtable)
@@ -146,7 +151,8 @@ class _Reader:
             elif member in schema.enums:
                 fields[name] = schema.enums[member][data[at + offset] if offset else 0]
             elif member in schema.unions:
-                choice, body = data[at + offset] if offset else 0, next(offsets, 0)
+                choice = data[at + offset] if offset else 0
+                body = next(offsets, 0)
                 if not choice or not body:
                     raise IndexError(name)
                 fields[name] = self.follow(schema.unions[member][choice - 1], at + body, depth)

@@ -40,7 +40,9 @@ class OutVariant:
         def argument(slot: int) -> Any:
             return slots[slot] if isinstance(slots[slot], list) else Ref(slot)
 
-        args, kwargs, changed = [], {}, []
+        args = []
+        kwargs = {}
+        changed = []
         for role, slot in zip(self.roles, call.args):
             keyword, _, kind = role.rpartition("=")
             value = argument(slot)

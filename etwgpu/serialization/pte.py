@@ -165,7 +165,8 @@ def read(data: memoryview) -> File:
         )
         hint = "; it is a .ptd: pass it as data=" if data[4:8] == _PTD.identifier else hint
         raise FormatError("it is not an ExecuTorch program (.pte)" + hint)
-    length, base = len(data), 0
+    length = len(data)
+    base = 0
     if bytes(data[8:12]) == b"eh00":
         length, base = struct.unpack("<2Q", checks.span(data, 16, 16, "the header"))
     root = _PTE.decode(checks.span(data, 0, length, "the program"))
@@ -187,7 +188,8 @@ def _named(root: Any, segments: list[memoryview]) -> dict[str, memoryview]:
 
 class _Reader:
     def __init__(self, root: Any, segments: list[memoryview]) -> None:
-        self.root, self.segments = root, segments
+        self.root = root
+        self.segments = segments
         self.data = _named(root, segments)
 
     def method(self, method: Any) -> MethodCode:
@@ -243,7 +245,9 @@ class _Reader:
         return [None if id is None else Ref(id) for id in ids]
 
     def tensor(self, tensor: Any) -> TensorSlot:
-        kind, extra, key = checks.tensor(tensor.dtype, tensor.sizes), tensor.extra, ""
+        kind = checks.tensor(tensor.dtype, tensor.sizes)
+        extra = tensor.extra
+        key = ""
         order = tuple(tensor.dim_order) or tuple(range(len(kind.shape)))
         if extra and extra.external:
             key = extra.name

@@ -63,7 +63,8 @@ def _outer_dtype(tensor: Any) -> DType:
 
 class _Reader:
     def __init__(self, root: Any, inline: memoryview) -> None:
-        self.root, self.inline = root, inline
+        self.root = root
+        self.inline = inline
         self.values = [slot.value for slot in root.values]
         checks.require(all(self.values), "a value is missing")
         tensors = [value for value in self.values if value.kind == "Tensor"]
@@ -80,7 +81,8 @@ class _Reader:
         self.budget = 1 << 22
 
     def read(self, dtypes: Sequence[DType | None]) -> Blob:
-        graph, count = self.graph, len(self.root.inputs)
+        graph = self.graph
+        count = len(self.root.inputs)
         for id, dtype in zip(self.root.inputs, dtypes):
             self.input(id, dtype)
         for call in self.root.calls:
@@ -106,7 +108,8 @@ class _Reader:
         return self.emit("aten._to_copy.default", tensor, dtype=dtype)
 
     def input(self, id: int, dtype: DType | None) -> None:
-        value, kind = self.value(id), TensorType(dtype, (1,)) if dtype else 0
+        value = self.value(id)
+        kind = TensorType(dtype, (1,)) if dtype else 0
         if value.kind == "Tensor":
             kind = checks.tensor(_narrow(dtype or _outer_dtype(value)).value, value.shape)
         self.graph.inputs.append(InputSpec(id, f"value {id}", kind))
@@ -115,7 +118,8 @@ class _Reader:
 
     def constant(self, id: int, tensor: Any) -> Ref:
         stored = checks.item(self.root.constants, tensor.constant, "constant")
-        kind, key = checks.tensor(checks.item(_DTYPES, tensor.dtype, "dtype").value, tensor.shape), stored.key
+        kind = checks.tensor(checks.item(_DTYPES, tensor.dtype, "dtype").value, tensor.shape)
+        key = stored.key
         if not key and stored.length:
             contents = checks.span(self.inline, stored.offset, stored.length, "a weight")
             self.budget -= len(contents) >> 10
@@ -124,7 +128,8 @@ class _Reader:
         return self.convert(Ref(id), DType.float32) if self.half and kind.dtype is DType.float16 else Ref(id)
 
     def argument(self, id: int, nested: bool = False) -> Any:
-        value, id = self.value(id), self.aliases.get(id, id)
+        value = self.value(id)
+        id = self.aliases.get(id, id)
         if value.kind == "Values":
             checks.require(not nested, "a list holds a list")
             return [self.argument(item, nested=True) for item in value.ids]
@@ -155,12 +160,14 @@ class _Reader:
         results = list(getattr(self.value(last), "ids", [last]))
         kernel = kernels.known(op)
         roles = kernel.roles if kernel and len(kernel.roles) >= len(given) else (".",) * len(given)
-        args, kwargs = [], {}
+        args = []
+        kwargs = {}
         for position, (role, id) in enumerate(zip(roles, given)):
             keyword, _, kind = role.rpartition("=")
             later = "t" in roles[:position]
             value = self.dtype(op, given[0], results, keyword, later) if kind == "t" else self.argument(id)
-            results += [id] * (kind == "!" and self.value(id).kind == "Tensor")
+            if kind == "!" and self.value(id).kind == "Tensor":
+                results.append(id)
             if keyword:
                 kwargs[keyword] = value
             elif kind != "_":

@@ -113,7 +113,8 @@ def _repeats_along(x: torch.Tensor, dim: int) -> bool:
 
 
 def _is_mask(x: torch.Tensor) -> bool:
-    zeros, ones = x == 0, x == 1
+    zeros = x == 0
+    ones = x == 1
     return bool((zeros | ones).all() and zeros.any() and ones.any())
 
 

@@ -10,7 +10,8 @@ import jinja2
 from etwgpu.serialization.files import replacing
 
 # The plot's powers of ten. An error of zero lies on the lower edge.
-LOWEST, HIGHEST = -9, 1
+LOWEST = -9
+HIGHEST = 1
 
 
 def save(comparison: Any, path: str | os.PathLike[str], title: str) -> None:

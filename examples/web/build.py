@@ -24,8 +24,11 @@ def classify(name: str, folder: Path) -> bytes:
     import torch
 
     model = timm.create_model(name, pretrained=True).eval()
-    config, info = timm.data.resolve_model_data_config(model), timm.data.ImageNetInfo()
-    mean, std, side = torch.tensor(config["mean"]), torch.tensor(config["std"]), config["input_size"][-1]
+    config = timm.data.resolve_model_data_config(model)
+    info = timm.data.ImageNetInfo()
+    mean = torch.tensor(config["mean"])
+    std = torch.tensor(config["std"])
+    side = config["input_size"][-1]
 
     def best_five(pixels: torch.Tensor) -> dict[str, torch.Tensor]:
         image = ((pixels[..., :3] / 255 - mean) / std).permute(2, 0, 1)

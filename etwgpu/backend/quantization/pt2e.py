@@ -166,7 +166,8 @@ def _observe(module: GraphModule, number: int, sample: Any, kwargs: dict[str, An
 
 def _shapes(program: ExportedProgram) -> ShapesCollection:
     """The dynamic sizes of a program that came without its `dynamic_shapes`."""
-    shapes, names = ShapesCollection(), set(program.graph_signature.user_inputs)
+    shapes = ShapesCollection()
+    names = set(program.graph_signature.user_inputs)
     values = [
         node.meta.get("val") for node in program.graph.find_nodes(op="placeholder") if node.name in names
     ]

@@ -111,7 +111,8 @@ class _Rewrite(Draft):
     def per_token(self, user: Node, x: Any) -> Node:
         """`x` rounded to 8 bits, with a scale and a zero point for each row."""
         value = x.meta["val"]
-        block, span = [1] * (value.dim() - 1) + [int(value.shape[-1])], (torch.int8, -128, 127)
+        block = [1] * (value.dim() - 1) + [int(value.shape[-1])]
+        span = (torch.int8, -128, 127)
         both = self.call(
             user, _ao.choose_qparams_affine.default, x, "ASYMMETRIC", block, *span, None, None, torch.int8
         )

@@ -57,7 +57,9 @@ def axes_of(
 ) -> list[Axis]:
     axes = []
     for n, (size, taps) in enumerate(zip(x.shape[2:], weight.shape[2:], strict=True)):
-        step, pad, gap = stride[n % len(stride)], padding[n % len(padding)], dilation[n % len(dilation)]
+        step = stride[n % len(stride)]
+        pad = padding[n % len(padding)]
+        gap = dilation[n % len(dilation)]
         shapes.require((step > 0) * (gap > 0), "stride {} and dilation {} must be positive", step, gap)
         extra = output_padding[n % len(output_padding)] if output_padding else 0
         axes.append(Axis(size, taps, step, pad, gap, transposed, extra))
@@ -67,10 +69,13 @@ def axes_of(
 
 def convolve(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor:
     """The convolution without its bias, in the register type. `weight` has a filter in each row."""
-    batch, (filters, depth) = x.shape[0], weight.shape[:2]
+    batch = x.shape[0]
+    filters, depth = weight.shape[:2]
     shapes.same(x.shape[1], depth * groups, "the input channels and those of the weight")
     shapes.require(sym.eq(filters % groups, 0), "{} filters do not divide into {} groups", filters, groups)
-    spatial, lengths, taps = range(2, x.rank), [a.length for a in axes], [a.taps for a in axes]
+    spatial = range(2, x.rank)
+    lengths = [a.length for a in axes]
+    taps = [a.taps for a in axes]
 
     def pixel(n: Size, channel: Size, out: Index, tap: Index) -> Expr:
         found = [axis.source(o, t) for axis, o, t in zip(axes, out, tap, strict=True)]

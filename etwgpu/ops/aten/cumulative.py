@@ -104,7 +104,8 @@ def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 def repeat_interleave(repeats: Tensor, *, output_size: Size | None = None) -> Tensor:
     message = "a repeat count is {}, but must be from 0 to below {}"
     counts = pointwise(lambda n: expr.checked(n, 2**31 - 1, message), repeats.reshape(repeats.numel))
-    ends, total = scan("add", counts), reduce("add", counts.to(I64), [0])
+    ends = scan("add", counts)
+    total = reduce("add", counts.to(I64), [0])
     length = item(total, 0, hint=sym.typical(counts.numel)) if output_size is None else output_size
 
     def element(at: Size) -> Expr:

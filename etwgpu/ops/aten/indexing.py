@@ -43,7 +43,8 @@ class Selection:
             if not index.rank:
                 raise Unsupported("a mask must have a dimension")
         given = {dim: column for dim, column in enumerate(columns) if column is not None}
-        self.x, self.wrap = x, wrap
+        self.x = x
+        self.wrap = wrap
         self.picked = shapes.broadcast(*(column.shape for column in given.values()))
         self.columns = {dim: column.expand(*self.picked) for dim, column in given.items()}
         self.front = min(given) if max(given) - min(given) < len(given) else 0

@@ -135,7 +135,8 @@ def layer_norm_backward(
     bias: Tensor | None,
     output_mask: list[bool],
 ) -> list[Tensor]:
-    normal, lead = (x - mean) * rstd, x.rank - len(normalized_shape)
+    normal = (x - mean) * rstd
+    lead = x.rank - len(normalized_shape)
     sums = (reduce("add", term, range(lead)).reshape(*normalized_shape) for term in (grad * normal, grad))
     found = _through_norm(affine(grad, weight, None), normal, rstd, range(lead, x.rank))
     return [result.to(x.dtype) for result in (found, *sums)]
@@ -155,7 +156,8 @@ def group_norm_backward(
     output_mask: list[bool],
 ) -> list[Tensor]:
     mean, rstd = (values.reshape(batch, group, 1, 1) for values in (mean, rstd))
-    normal, scaled = (_grouped(x, group) - mean) * rstd, affine(grad, _by_channel(weight, x), None)
+    normal = (_grouped(x, group) - mean) * rstd
+    scaled = affine(grad, _by_channel(weight, x), None)
     found = _through_norm(_grouped(scaled, group), normal, rstd, range(2, 4)).reshape(*x.shape)
     grad = _grouped(grad, group)
     sums = (reduce("add", term, (0, 3)).reshape(channels) for term in (grad * normal, grad))

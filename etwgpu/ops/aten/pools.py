@@ -29,13 +29,15 @@ class Windows:
     """The windows over the last dimensions of a tensor."""
 
     def __init__(self, x: Tensor, slides: Sequence[Slide]) -> None:
-        self.slides, self.lead = slides, x.rank - len(slides)
+        self.slides = slides
+        self.lead = x.rank - len(slides)
         self.shape = (*x.shape[: self.lead], *(slide.length for slide in slides))
         self.taps = [slide.taps for slide in slides]
 
     def source(self, index: Index, tap: Index) -> tuple[Index, Size]:
         """The input element behind `tap` of output `index`, and whether there is one."""
-        found, inside = list(index[: self.lead]), []
+        found = list(index[: self.lead])
+        inside = []
         for slide, out, offset in zip(self.slides, index[self.lead :], tap, strict=True):
             start, stop = slide.span(out)
             found.append(start + offset * slide.step)
@@ -64,7 +66,8 @@ def sliding(
 ) -> Windows:
     def slide(n: int) -> Slide:
         taps, step, pad, gap = (v[n % len(v)] for v in (kernel, stride or kernel, padding, dilation))
-        size, reach = x.shape[n - rank], gap * (taps - 1) + 1
+        size = x.shape[n - rank]
+        reach = gap * (taps - 1) + 1
         shapes.require(min(taps, step, gap) > 0, "a pool's kernel, stride and dilation must be positive")
         shapes.require(0 <= pad <= reach // 2, "padding {} is above half a window of {}", pad, reach)
         room = size + 2 * pad - reach
@@ -84,7 +87,8 @@ def sliding(
 def adaptive(x: Tensor, lengths: Sequence[Size]) -> Windows:
     def slide(size: Size, length: Size) -> Slide:
         shapes.require(size > 0, "an adaptive pool needs a size above zero")
-        whole, rest = sym.floordiv(size, length), sym.mod(size, length)
+        whole = sym.floordiv(size, length)
+        rest = sym.mod(size, length)
         shapes.require(rest * length < 2**31, "an adaptive pool from {} to {} is too long", size, length)
 
         def span(out: Size) -> tuple[Size, Size]:
@@ -106,7 +110,8 @@ def _pool(op: str, x: Tensor, windows: Windows, fill: float) -> Tensor:
 
 def maximum(x: Tensor, windows: Windows) -> tuple[Tensor, Tensor]:
     """Each window's peak, and its place in the plane: the first of equals, or the last NaN."""
-    peaks, never = _pool("max", x, windows, limits(x.dtype)[0]), expr.const(-(2**31), I32)
+    peaks = _pool("max", x, windows, limits(x.dtype)[0])
+    never = expr.const(-(2**31), I32)
 
     def claim(index: Index, tap: Index) -> Expr:
         source, inside = windows.source(index, tap)

@@ -53,14 +53,16 @@ def triu(x: Tensor, diagonal: Size = 0) -> Tensor:
 
 @lowers("aten.pixel_shuffle.default")
 def pixel_shuffle(x: Tensor, upscale_factor: int) -> Tensor:
-    (*batch, channels, height, width), r = x.shape, upscale_factor
+    *batch, channels, height, width = x.shape
+    r = upscale_factor
     cells = x.reshape(sym.product(batch), channels // r**2, r, r, height, width).permute(0, 1, 4, 2, 5, 3)
     return cells.reshape(*batch, channels // r**2, height * r, width * r)
 
 
 @lowers("aten.pixel_unshuffle.default")
 def pixel_unshuffle(x: Tensor, downscale_factor: int) -> Tensor:
-    (*batch, channels, height, width), r = x.shape, downscale_factor
+    *batch, channels, height, width = x.shape
+    r = downscale_factor
     cells = x.reshape(sym.product(batch), channels, height // r, r, width // r, r).permute(0, 1, 3, 5, 2, 4)
     return cells.reshape(*batch, channels * r**2, height // r, width // r)
 
@@ -191,7 +193,8 @@ def view_as_dtype(x: Tensor, dtype: DType) -> Tensor:
         return x
     if {x.dtype, dtype} & {*HALVES, DType.bool, DType.complex64}:
         raise Unsupported(f"the bits of {x.dtype} cannot be read as {dtype}")
-    old, new = 8 * x.dtype.itemsize, 8 * dtype.itemsize
+    old = 8 * x.dtype.itemsize
+    new = 8 * dtype.itemsize
     bits = (pointwise(lambda value: value.bitcast(U32), x) if x.dtype is F32 else x).to(I64)
     if new < old:
         parts = bits.unsqueeze(-1) >> build([old // new], lambda n: expr.of(n * new, I64))

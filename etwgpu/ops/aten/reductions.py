@@ -44,7 +44,8 @@ def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
 def total(
     op: str, x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    axes, dtype = _axes(x, dim), dtype or (I64 if kind(x.dtype) < 2 else x.dtype)
+    axes = _axes(x, dim)
+    dtype = dtype or (I64 if kind(x.dtype) < 2 else x.dtype)
     return _shaped(reduce(op, x.to(dtype), axes), axes, keepdim).to(dtype)
 
 
@@ -54,7 +55,8 @@ lowers("aten.prod.dim_int", "aten.prod.default")(partial(total, "mul"))
 
 @lowers("aten.mean.dim", "aten.mean.default")
 def mean(x: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
-    axes, dtype = _axes(x, dim), dtype or x.dtype
+    axes = _axes(x, dim)
+    dtype = dtype or x.dtype
     return _shaped(average(x.to(dtype), axes), axes, keepdim).to(dtype)
 
 
@@ -77,7 +79,8 @@ def extreme(op: str, x: Tensor, dim: Dims = None, keepdim: bool = False) -> Tens
 
 def extreme_and_place(op: str, x: Tensor, dim: int | None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
     """Of equal extremes the first wins, and a NaN beats any number."""
-    axes, peak = _axes(x, dim), extreme(op, x, dim, keepdim=True)
+    axes = _axes(x, dim)
+    peak = extreme(op, x, dim, keepdim=True)
 
     def claim(*index: Size) -> Expr:
         value, best = x.at(*index), peak.at(*index)

@@ -63,7 +63,8 @@ class Stretch:
         """The input distance between two outputs."""
         if self.factor and not self.align_corners:
             return expr.const(1 / self.factor, F32)
-        top, bottom = self.size - self.align_corners, self.length - self.align_corners
+        top = self.size - self.align_corners
+        bottom = self.length - self.align_corners
         if isinstance(top, int) and isinstance(bottom, int):
             return expr.const(top / bottom if bottom else 0, F32)
         return expr.select(bottom > 0, expr.of(top, F32).call("quotient", bottom), 0)
@@ -186,7 +187,8 @@ def _filter(x: Tensor, dim: int, axis: Stretch, radius: int) -> Tensor:
     weights = where(weights.eq(0), 0, weights / reduce("add", weights, [1])).materialized()
 
     def term(index: Index, tap: Index) -> Expr:
-        at, share = _clamp(position(index[dim], *tap)[0], axis.size - 1), weights.at(index[dim], *tap)
+        at = _clamp(position(index[dim], *tap)[0], axis.size - 1)
+        share = weights.at(index[dim], *tap)
         return expr.select(share.eq(0), 0, x.at(*index[:dim], at, *index[dim + 1 :]) * share)
 
     return over(

@@ -42,7 +42,8 @@ def _never_repeats(selection: Selection) -> bool:
 
 
 def _reduce_into(x: Tensor, offsets: Tensor, values: Tensor, reduce: str, include_self: bool) -> Tensor:
-    op, base = REDUCTIONS[reduce], x
+    op = REDUCTIONS[reduce]
+    base = x
     if not include_self:
         base = place("set", x, offsets, full((), identity(op, x.dtype).detail, x.dtype))
     result = place(op, base, offsets, values)
@@ -58,7 +59,8 @@ def _offsets(selection: Selection) -> Tensor:
 
 
 def _put(selection: Selection, values: Tensor) -> Tensor:
-    x, offsets = selection.x, _offsets(selection)
+    x = selection.x
+    offsets = _offsets(selection)
     if values.numel != 1 and offsets.numel != 0 and not _never_repeats(selection):
         sizes = tuple(x.shape[dim] for dim in selection.columns)
         picks = build(selection.picked, lambda *pick: offset([*selection.chosen(pick).values()], sizes))
@@ -156,7 +158,8 @@ def embedding_bag(
     padding_idx: int = -1,
 ) -> tuple[Tensor]:
     """Limit: only the bags, not the three results that a backward pass takes."""
-    count, width = indices.numel, weight.shape[1]
+    count = indices.numel
+    width = weight.shape[1]
     bags = offsets.numel - include_last_offset
     message = "offset {} is out of range; it must be below {}"
 

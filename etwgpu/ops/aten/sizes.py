@@ -176,7 +176,8 @@ def assert_scalar(condition: Size, message: str) -> tuple[()]:
 
 @lowers("aten.sym_constrain_range.default", "aten.sym_constrain_range_for_size.default")
 def constrain(value: Size, *, min: int | None = None, max: int | None = None) -> tuple[()]:
-    low, high = (-math.inf if min is None else min), (math.inf if max is None else max)
+    low = -math.inf if min is None else min
+    high = math.inf if max is None else max
     fits = (min is None or value >= min) * (max is None or value <= max)
     shapes.require(fits, f"a number is {{}}, but must be from {low} to {high}", value)
     return ()

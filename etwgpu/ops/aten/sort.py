@@ -32,7 +32,8 @@ def _merge(runs: Tensor, ways: Size, width: Size) -> Tensor:
 
     def smaller(index: Index, way: Index) -> Expr:
         row, run, _ = index
-        rival, own = run // ways * ways + way[0], runs.at(*index)
+        rival = run // ways * ways + way[0]
+        own = runs.at(*index)
         return expr.branch(rival < count, count_leading(length, lambda n: runs.at(row, rival, n) < own), 0)
 
     ranks = over("add", runs.shape, [ways], smaller, unroll=0)

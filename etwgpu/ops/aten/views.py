@@ -140,9 +140,11 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     parts = [part for part in parts if part.shape[dim] != 0] or parts[:1]
 
     def element(*index: Size) -> Expr:
-        start, value = shape[dim], None
+        start = shape[dim]
+        value = None
         for part in reversed(parts):
-            end, start = start, start - part.shape[dim]
+            end = start
+            start = start - part.shape[dim]
             own = part.at(*index[:dim], index[dim] - start, *index[dim + 1 :])
             value = own if value is None else expr.branch(index[dim] < end, own, value)
         assert value is not None
@@ -154,7 +156,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 @lowers("aten.constant_pad_nd.default")
 def constant_pad(x: Tensor, pad: list[Size], value: Number = 0) -> Tensor:
     pad = [*pad, *[0] * (2 * x.rank - len(pad))]
-    before, behind = pad[-2::-2], pad[::-2]
+    before = pad[-2::-2]
+    behind = pad[::-2]
     shape = [a + size + b for a, size, b in zip(before, x.shape, behind, strict=True)]
     return build(
         shape, lambda *index: padded_at(x, [i - a for i, a in zip(index, before, strict=True)], value)

@@ -85,7 +85,8 @@ def rotary_interleaved(x: Tensor, freqs_cis: Tensor) -> Tensor:
 def rotary_halves(
     xq: Tensor, xk: Tensor, freqs_cos: Tensor, freqs_sin: Tensor, start_pos: Size
 ) -> list[Tensor]:
-    (rows, width), stop = freqs_cos.shape, start_pos + xq.shape[1]
+    rows, width = freqs_cos.shape
+    stop = start_pos + xq.shape[1]
     shapes.require(
         (start_pos >= 0) * (stop <= rows), "positions {} to {} are not among {}", start_pos, stop, rows
     )
@@ -107,7 +108,8 @@ def rotary_halves(
 @lowers("et_vk.fused_ce.default")
 def cross_entropy(logits: Tensor, labels: Tensor, n_valid: Number) -> tuple[Tensor, Tensor]:
     """The mean loss and its gradient. A negative label leaves its row out."""
-    logarithms, counts = norms.log_softmax(logits, -1), (labels >= 0).unsqueeze(-1)
+    logarithms = norms.log_softmax(logits, -1)
+    counts = (labels >= 0).unsqueeze(-1)
 
     def is_label(row: Size, column: Size) -> Expr:
         label = expr.checked(
@@ -141,7 +143,8 @@ def adamw_step(
     bias_correction1: float,
     bias_correction2: float,
 ) -> list[Tensor]:
-    m, v = m * beta1 + grad * (1 - beta1), v * beta2 + grad * grad * (1 - beta2)
+    m = m * beta1 + grad * (1 - beta1)
+    v = v * beta2 + grad * grad * (1 - beta2)
     step = m / bias_correction1 / ((v / bias_correction2).call("sqrt") + eps)
     # Once as results, and once as the new values of the arguments.
     return [x.to(param.dtype) for x in (param * (1 - lr * weight_decay) - step * lr, m, v)] * 2

@@ -47,8 +47,10 @@ def _requantized(x: Tensor, scale: float, zero_point: int, activation: str) -> T
 
 def _int4(weights: Tensor, scales: Tensor, group_size: int, depth: Size) -> Tensor:
     """Here the scales have a row for each group."""
-    rows, groups = weights.shape[0], sym.ceil_div(depth, group_size)
-    codes, grid = unpack_int4(weights, [rows, depth]), _first(scales, rows).narrow(0, 0, groups).transpose()
+    rows = weights.shape[0]
+    groups = sym.ceil_div(depth, group_size)
+    codes = unpack_int4(weights, [rows, depth])
+    grid = _first(scales, rows).narrow(0, 0, groups).transpose()
     return dequantize(codes, [1, group_size], grid)
 
 
@@ -148,7 +150,8 @@ def _convolution(layout: str, x: Tensor, *arguments: Any) -> Tensor:
             .reshape(weights.shape[0], *kernel, depth)
             .movedim(-1, 1)
         )
-    filters, weight = codes.shape[0], _by_row(codes, weight_scales)
+    filters = codes.shape[0]
+    weight = _by_row(codes, weight_scales)
     if layout == "transposed":
         grouped = weight.reshape(groups, filters // groups, depth, *kernel).transpose(1, 2)
         weight = grouped.reshape(x.shape[1], filters // groups, *kernel)

@@ -76,7 +76,8 @@ def _sizes(spec: InputSpec, value: Argument) -> list[tuple[str, sym.Size, int]]:
         return [(f"{spec.name}: the value", spec.type, int(value))]
     if not isinstance(value, np.ndarray | DeviceTensor):
         raise InputError(f"{spec.name}: expected a tensor, but got {type(value).__name__}.")
-    dtype, shape = spec.type.dtype, spec.type.shape
+    dtype = spec.type.dtype
+    shape = spec.type.shape
     if value.dtype != (dtype if isinstance(value, DeviceTensor) else dtype.numpy):
         raise wrong_dtype(spec.name, value.dtype, dtype)
     if len(value.shape) != len(shape):

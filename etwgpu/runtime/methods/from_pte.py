@@ -79,7 +79,8 @@ class _Builder:
         self.verdicts = verdicts
 
     def build(self) -> MethodSteps:
-        code, result = self.code, self.result
+        code = self.code
+        result = self.result
         self.find_buffers()
         calls = [self.translate(position, call) for position, call in enumerate(code.instructions)]
         written = {slot for call in checks.flat(calls) for slot in call.outputs}
@@ -181,7 +182,8 @@ class _Builder:
         return graph
 
     def nodes(self, call: pte.KernelCall) -> Iterator[Node]:
-        name, args = call.op.removeprefix("executorch_prim.").removesuffix(".Scalar"), call.args
+        name = call.op.removeprefix("executorch_prim.").removesuffix(".Scalar")
+        args = call.args
         if name in ("aten.copy_.default", "et_copy_index.tensor", "et_view.default"):
             checks.require(len(args) >= 3 and self.tensor(args[0]), f"a call of {call.op} is incomplete")
         if name == "et_copy_index.tensor":
@@ -244,7 +246,8 @@ class _Builder:
         else:
             given = [(spec, self.defined(slot)) for spec, slot in zip(step.graph.inputs, step.inputs)]
             self.flush()
-            step.graph.inputs, step.inputs = [], []
+            step.graph.inputs = []
+            step.inputs = []
             for spec, slot in given:
                 self.result.bind(step, spec, slot)
             self.steps.append(step)
@@ -297,7 +300,8 @@ class _Builder:
 
     def flush(self) -> None:
         """Makes one graph of the nodes since the last step, if any of them needs the GPU."""
-        nodes, self.pending = self.pending, []
+        nodes = self.pending
+        self.pending = []
         touched = [slot for node in nodes for slot in (*reads(node), *writes(node))]
         if all(node.op in scalars.FUNCTIONS for node in nodes) and not any(map(self.on_gpu, touched)):
             self.steps += map(HostStep, nodes)

@@ -103,7 +103,8 @@ class Method:
             try:
                 following = next(calls, None)
             except Exception as error:
-                following, failure = None, error
+                following = None
+                failure = error
             yield arguments.nest(selection.tree, iter(current()))
             if failure:
                 raise failure

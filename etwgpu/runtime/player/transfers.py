@@ -122,7 +122,9 @@ class Transfer:
 
     def send(self, uploads: Sequence[Piece], extra: Commands) -> None:
         """Submits the work, with the copies of `extra`, which differ at every call, around it."""
-        driver, up, down = self._driver, self._up, self._down
+        driver = self._driver
+        up = self._up
+        down = self._down
         later: list[Commands] = []
         if self._ahead is None:
             first, *later = _parts(self._commands) if self._divisible else [self._commands]
