@@ -20,37 +20,57 @@ from etwgpu.errors import ExportError
 
 
 class Declared(NamedTuple):
-    """Dimension `dim` of the flattened argument at `position`, and its size in the example."""
+    """Dimension `dim` of the flattened argument at `position`, or with None that integer itself.
+
+    `size` is its value in the example.
+    """
 
     name: str
     position: int
-    dim: int
+    dim: int | None
     size: int
+
+    def __str__(self) -> str:
+        which = self.name if self.dim is None else f"dimension {self.dim} of {self.name}"
+        return f"{which} at {self.size}"
+
+    def is_dynamic_in(self, arguments: list[Any]) -> bool:
+        value = arguments[self.position]
+        return _is_dynamic(value if self.dim is None else value.shape[self.dim])
 
 
 def declared(module: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any) -> list[Declared]:
     if not dynamic_shapes or isinstance(dynamic_shapes, AdditionalInputs):
         return []
-    positions = {id(leaf): position for position, leaf in enumerate(pytree.tree_leaves((args, kwargs)))}
+    leaves, tree = pytree.tree_flatten((args, kwargs))
     found = []
 
-    def visit(path: Any, value: Any, dims: Any) -> None:
-        if not isinstance(value, torch.Tensor) or dims is None:
-            return
+    def visit(path: Any, position: int, dims: Any) -> None:
         name = ".".join(str(key).strip(".[]'") for key in path)
-        for dim, how in dims.items() if isinstance(dims, dict) else enumerate(dims):
-            if not isinstance(how, int | None) and getattr(how, "type", None) != Dim.STATIC.type:
-                found.append(Declared(name, positions[id(value)], dim, value.shape[dim]))
+        value = leaves[position]
+        if isinstance(value, int) and _varies(dims):
+            found.append(Declared(name, position, None, value))
+        if isinstance(value, torch.Tensor) and dims is not None:
+            for dim, how in dims.items() if isinstance(dims, dict) else enumerate(dims):
+                if _varies(how):
+                    found.append(Declared(name, position, dim, value.shape[dim]))
 
     # torch.export says what is wrong with arguments or shapes that do not fit.
     with contextlib.suppress(Exception):
         if isinstance(dynamic_shapes, ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(module, args, kwargs)
-        named = _combine_args(module, args, kwargs)
+        by_position, by_keyword = pytree.tree_unflatten(range(len(leaves)), tree)
+        named = _combine_args(module, by_position, by_keyword)
         if not isinstance(dynamic_shapes, dict):
             dynamic_shapes = dict(zip(named, dynamic_shapes, strict=True))
-        _tree_map_with_path(visit, named, {name: dynamic_shapes[name] for name in named}, tree_name="inputs")
+        # What a model takes through `**kwargs` may be listed under that name, or under its own.
+        positions = {name: (by_keyword | named)[name] for name in dynamic_shapes}
+        _tree_map_with_path(visit, positions, dynamic_shapes, tree_name="inputs")
     return found
+
+
+def _varies(how: Any) -> bool:
+    return not isinstance(how, int | None) and getattr(how, "type", None) != Dim.STATIC.type
 
 
 def trace_truncating(trace: Callable[[bool], ExportedProgram], strict: bool) -> ExportedProgram:
@@ -73,7 +93,7 @@ def trace_truncating(trace: Callable[[bool], ExportedProgram], strict: bool) -> 
 def trace_keeping(trace: Callable[[], ExportedProgram], dims: list[Declared]) -> ExportedProgram:
     """The result of `trace`, with as many of `dims` dynamic as can be."""
     general = None
-    if any(dim.size == 1 for dim in dims):
+    if any(dim.size == 1 and dim.dim is not None for dim in dims):
         with contextlib.suppress(ExportError), workarounds.sizes_of_one_dynamic():
             general = trace()
         if general is not None and not _holds_above_one(general):
@@ -90,9 +110,9 @@ def trace_keeping(trace: Callable[[], ExportedProgram], dims: list[Declared]) ->
 
     specs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs)
     values = [node.meta["val"] for node, spec in specs if spec.kind == InputKind.USER_INPUT]
-    fixed = [dim for dim in dims if not _is_dynamic(values[dim.position].shape[dim.dim])]
+    fixed = [dim for dim in dims if not dim.is_dynamic_in(values)]
     if fixed:
-        which = ", ".join(f"dimension {dim.dim} of {dim.name} at {dim.size}" for dim in fixed)
+        which = ", ".join(map(str, fixed))
         why = "the model takes no other size, or its code depends on that one"
         if any(dim.size < 2 for dim in fixed):
             why += ". An example with a size of 2 or more may keep it dynamic"

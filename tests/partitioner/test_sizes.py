@@ -108,6 +108,23 @@ def test_a_batch_of_one_stays_dynamic(dim):
         assert_close(program(x), model(x))
 
 
+def test_a_batch_of_one_stays_dynamic_in_arguments_that_go_to_kwargs():
+    def model(x, **others):
+        return x + others["y"]
+
+    example = {"y": torch.ones(1, 3), "x": torch.ones(1, 3)}
+    file = etwgpu.export(model, kwargs=example, dynamic_shapes={name: {0: Dim.AUTO} for name in example})
+    program = etwgpu.load(file.buffer)
+    for batch in (4, 1):
+        call = {name: torch.randn(batch, 3) for name in example}
+        assert_close(program(**call), model(**call))
+
+
+def test_an_integer_that_tracing_fixes_is_named():
+    with pytest.warns(UserWarning, match="fixed k at 3, though"):
+        export(lambda x, j, k: x + j if k == 3 else x, (torch.ones(2), 3, 3), [None, Dim.AUTO, Dim.AUTO])
+
+
 @pytest.mark.parametrize("model", [lambda x: x.squeeze() * 2, lambda x: x * 2 if x.shape[0] == 1 else x * 3])
 def test_a_model_that_depends_on_a_batch_of_one_is_right_for_it_and_warns(model):
     with pytest.warns(UserWarning, match="fixed dimension 0 of x at 1.*size of 2 or more"):
