@@ -169,7 +169,7 @@ def _trace(model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, *, strict
             raise NotTraceable(f"torch.export cannot trace this model: {error}") from error
 
     dims = declared_sizes.declared(module, args, kwargs, dynamic_shapes)
-    return declared_sizes.trace_keeping(lambda: declared_sizes.trace_truncating(traced, strict), dims)
+    return declared_sizes.trace_keeping(lambda: declared_sizes.trace_through_floats(traced, strict), dims)
 
 
 def _sizes_as_traced(programs: Iterable[ExportedProgram]) -> AbstractContextManager[Any]:

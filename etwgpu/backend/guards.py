@@ -6,7 +6,7 @@
 import functools
 import linecache
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
@@ -58,10 +58,6 @@ class Guard(NamedTuple):
     condition: Any
     line: str
 
-    @property
-    def truncates(self) -> bool:
-        return "TruncToInt" in str(self.condition)
-
 
 def shape_env(program: ExportedProgram) -> Any:
     """torch's record of the program's dynamic sizes, if it has any."""
@@ -73,15 +69,31 @@ def guards(program: ExportedProgram) -> list[Guard]:
     """The model's own guards, but for those that the ranges of the sizes imply."""
     env = shape_env(program)
     found = []
+    for guard in _own_guards(program):
+        condition = guard.condition.xreplace(env.replacements)
+        if condition.free_symbols and not _is_implied(condition, env.var_to_range):
+            found.append(Guard(condition, guard.line))
+    return found
+
+
+def makes_numbers(program: ExportedProgram) -> bool:
+    """Whether the model's code took a dynamic size for a plain number, as `int` and `math.sqrt` do."""
+    fixes = any(
+        isinstance(guard.condition, sympy.Eq)
+        and guard.condition.lhs.is_Symbol
+        and guard.condition.rhs.is_Integer
+        for guard in _own_guards(program)
+    )
+    return fixes or any("TruncToInt" in str(guard.condition) for guard in guards(program))
+
+
+def _own_guards(program: ExportedProgram) -> Iterator[Guard]:
+    env = shape_env(program)
     for guard in env.guards if env else ():
         frame = guard.sloc.framework_loc
-        if not hasattr(frame, "filename") or _LIBRARIES.search(frame.filename):
-            continue
-        condition = guard.expr.xreplace(env.replacements)
-        if condition.free_symbols and not _is_implied(condition, env.var_to_range):
+        if hasattr(frame, "filename") and not _LIBRARIES.search(frame.filename):
             code = linecache.getline(frame.filename, frame.lineno).strip()
-            found.append(Guard(condition, f"{PureWindowsPath(frame.filename).name}:{frame.lineno}: {code}"))
-    return found
+            yield Guard(guard.expr, f"{PureWindowsPath(frame.filename).name}:{frame.lineno}: {code}")
 
 
 def _is_implied(condition: Any, ranges: Mapping[Any, Any]) -> bool:

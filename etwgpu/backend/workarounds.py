@@ -5,9 +5,9 @@ A patch holds only inside `patched()`. Mends of the exported graph are the parti
 
 import contextlib
 import functools
-import importlib
 import importlib.metadata
 import logging
+import pkgutil
 import re
 import threading
 from collections.abc import Callable, Iterator
@@ -17,7 +17,10 @@ from typing import Any
 import sympy
 import torch
 from executorch.exir import EdgeCompileConfig
+from executorch.exir.dim_order_utils import get_memory_format
+from executorch.exir.pass_base import ProxyValue
 from executorch.exir.passes import MemoryPlanningPass
+from executorch.exir.passes.dim_order_ops_registry import DimOrderOpsMap
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from executorch.exir.verification.verifier import EXIREdgeDialectVerifier
 from torch.export import ExportedProgram
@@ -37,12 +40,12 @@ ASSIGNMENT = "copy__default"
 
 @dataclass(frozen=True)
 class Patch:
-    """Replaces `module.name` by `wrap` of it, in releases of `package` from `first` to `last`."""
+    """Replaces `owner.name` by `wrap` of it, in releases of `package` from `first` to `last`."""
 
     package: str
     first: tuple[int, int]
     last: tuple[int, int]
-    module: str
+    owner: str
     name: str
     wrap: Callable[[Any], Any]
 
@@ -83,6 +86,21 @@ def _with_sample_sizes(dim_order_from_stride: Any) -> Any:
     return dim_order
 
 
+def _copying_to_plain_layouts(call_operator: Any) -> Any:
+    """A copy cannot keep a layout that has no name, like that of `nonzero` or of an inverse."""
+
+    def call(self: Any, op: Any, args: Any, kwargs: Any, meta: Any) -> Any:
+        keeps_layout = kwargs.get("memory_format") in (None, torch.preserve_format)
+        if op in DimOrderOpsMap and keeps_layout and isinstance(args[0], ProxyValue):
+            try:
+                get_memory_format(list(args[0].to_tensor().dim_order()))
+            except AssertionError:
+                kwargs = {**kwargs, "memory_format": torch.contiguous_format}
+        return call_operator(self, op, args, kwargs, meta)
+
+    return call
+
+
 def _allowing_assignments(verify: Any) -> Any:
     """The node for `self.buffer = x` takes its module from `x`, which has none if it is an input."""
 
@@ -112,6 +130,14 @@ _PATCHES = (
     Patch(
         "executorch", (1, 5), (1, 6), "executorch.exir.tensor", "dim_order_from_stride", _with_sample_sizes
     ),
+    Patch(
+        "executorch",
+        (1, 5),
+        (1, 6),
+        "executorch.exir.passes.memory_format_ops_pass.MemoryFormatOpsPass",
+        "call_operator",
+        _copying_to_plain_layouts,
+    ),
 )
 # Patches are global, and torch's tracing is not safe between threads in any case.
 _lock = threading.RLock()
@@ -121,11 +147,11 @@ _lock = threading.RLock()
 def patched() -> Iterator[None]:
     with _lock, contextlib.ExitStack() as undo:
         for patch in _PATCHES:
-            module = importlib.import_module(patch.module)
-            if patch.needed and hasattr(module, patch.name):
-                original = getattr(module, patch.name)
-                setattr(module, patch.name, patch.wrap(original))
-                undo.callback(setattr, module, patch.name, original)
+            owner = pkgutil.resolve_name(patch.owner)
+            if patch.needed and hasattr(owner, patch.name):
+                original = getattr(owner, patch.name)
+                setattr(owner, patch.name, patch.wrap(original))
+                undo.callback(setattr, owner, patch.name, original)
         yield
 
 

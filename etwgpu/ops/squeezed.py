@@ -25,7 +25,7 @@ _RANK_BLIND = (
 )
 _MESSAGE = (
     "a dynamic dimension has size {}, so eager squeezes it away before this op, but export traced it as "
-    "kept. Name the dimensions to squeeze, as in x.squeeze(-1), and export again"
+    "kept. Squeeze only dimensions of a fixed size, as in x.squeeze(-1), and export again"
 )
 
 

@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 
 from etwgpu.backend import workarounds
 from etwgpu.backend.from_sympy import dimensions
-from etwgpu.backend.guards import guards, shape_env
+from etwgpu.backend.guards import guards, makes_numbers, shape_env
 from etwgpu.backend.nodes import calls, op_name
 from etwgpu.errors import ExportError
 
@@ -73,21 +73,29 @@ def _varies(how: Any) -> bool:
     return not isinstance(how, int | None) and getattr(how, "type", None) != Dim.STATIC.type
 
 
-def trace_truncating(trace: Callable[[bool], ExportedProgram], strict: bool) -> ExportedProgram:
-    """`trace(strict)`, unless that fixes an `int(size * 0.7)`, which only strict tracing follows."""
+def trace_through_floats(trace: Callable[[bool], ExportedProgram], strict: bool) -> ExportedProgram:
+    """`trace(strict)`, unless only strict tracing follows an `int(n * 0.7)` or a `math.sqrt(n)`."""
     if strict:
         return trace(True)
     try:
         program = trace(False)
     except ExportError as error:
-        if "Constraints violated" in str(error) and "trunc" in str(error):
+        if "Constraints violated" in str(error):
             with contextlib.suppress(ExportError):
                 return trace(True)
         raise
-    if any(guard.truncates for guard in guards(program)):
+    if makes_numbers(program):
         with contextlib.suppress(ExportError):
-            return trace(True)
+            other = trace(True)
+            if _freedom(other) > _freedom(program):
+                return other
     return program
+
+
+def _freedom(program: ExportedProgram) -> tuple[int, int]:
+    """More for more dynamic sizes, and then for fewer conditions on them."""
+    sizes = dimensions(node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    return sum(map(_is_dynamic, sizes)), -len(guards(program))
 
 
 def trace_keeping(trace: Callable[[], ExportedProgram], dims: list[Declared]) -> ExportedProgram:

@@ -63,8 +63,9 @@ def warn_of_fixed(program: ExportedProgram) -> None:
             # A size keeps its symbol in `_expr` after a guard has fixed that.
             if isinstance(size, torch.SymInt) and size.node._expr.free_symbols and size.node.expr.is_Integer:
                 warnings.warn(
-                    f"ExecuTorch fixed dimension {dim} of {node.name} at {size.node.expr}, though it was "
-                    f"exported as dynamic. It does so for the length of a map or an LSTM, and under to_edge "
-                    f"at a split or chunk, which etwgpu.export and to_edge_transform_and_lower keep dynamic.",
+                    f"Export fixed dimension {dim} of {node.name} at {size.node.expr}, though it was "
+                    f"declared dynamic. If the model's code takes other sizes, ExecuTorch did that: for the "
+                    f"length of a map or an LSTM, or under to_edge at a split or chunk, which etwgpu.export "
+                    f"and to_edge_transform_and_lower keep dynamic.",
                     stacklevel=2,
                 )

@@ -86,7 +86,7 @@ def with_every_write(program: ExportedProgram) -> ExportedProgram:
     results = list(output.args[0])
     for position, (_, value) in enumerate(_updates(draft)):
         if base(value).op == "placeholder" or results.count(value) > 1:
-            results[position] = draft.call(output, _aten.clone.default, value)
+            results[position] = _clone(draft, output, value)
     output.args = (tuple(results),)
     return draft.finish()
 
@@ -97,7 +97,12 @@ def _own_value(draft: Draft, beside: Node, target: Any, source: Any) -> Node:
     # Sizes are compared as text, which puts no guard on a dynamic one.
     if not isinstance(new, torch.Tensor) or (old.dtype, str(old.shape)) != (new.dtype, str(new.shape)):
         source = draft.call(beside, _aten.copy.default, target, source)
-    return draft.call(beside, _aten.clone.default, source)
+    return _clone(draft, beside, source)
+
+
+def _clone(draft: Draft, beside: Node, source: Node) -> Node:
+    """ExecuTorch cannot keep every layout."""
+    return draft.call(beside, _aten.clone.default, source, memory_format=torch.contiguous_format)
 
 
 def _read_before_assignments(draft: Draft) -> None:
@@ -108,7 +113,7 @@ def _read_before_assignments(draft: Draft) -> None:
     for user in [*assignments, output]:
         for source in user.all_input_nodes if user is output else user.all_input_nodes[1:]:
             if base(source) in assigned:
-                user.replace_input_with(source, draft.call(assignments[0], _aten.clone.default, source))
+                user.replace_input_with(source, _clone(draft, assignments[0], source))
 
 
 def _part_storages(draft: Draft, program: ExportedProgram, written: set[str]) -> None:

@@ -1,4 +1,4 @@
-import importlib
+import pkgutil
 
 import pytest
 
@@ -6,7 +6,7 @@ from etwgpu.backend import workarounds
 
 
 def targets():
-    return [getattr(importlib.import_module(patch.module), patch.name) for patch in workarounds._PATCHES]
+    return [getattr(pkgutil.resolve_name(patch.owner), patch.name) for patch in workarounds._PATCHES]
 
 
 def test_a_patch_holds_only_in_its_releases_and_is_undone_after_an_error():

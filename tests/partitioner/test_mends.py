@@ -87,3 +87,19 @@ def test_checked_linear_algebra_runs_on_the_cpu_and_raises_for_a_singular_matrix
 def test_to_edge_refuses_checked_linear_algebra():
     with pytest.raises(etwgpu.ExportError, match="side effect.*to_edge_transform_and_lower"):
         to_backend(Model(lambda self, a: torch.linalg.inv(a)), (torch.eye(2),), verify=False)
+
+
+def test_a_copy_of_a_tensor_in_a_layout_that_has_no_name():
+    def convert(self, x):
+        return (x > 0).nonzero().float(), x.clone() + 1
+
+    check(export, Model(convert), [(torch.randn(4, 3).t(),) for _ in range(3)])
+
+
+def test_a_state_takes_an_inverse():
+    def invert(self, x):
+        self.matrix.copy_(torch.linalg.inv(self.matrix + x))
+        return self.matrix @ x
+
+    calls = [(torch.randn(3, 3) + 9 * torch.eye(3),) for _ in range(3)]
+    check(lower, Model(invert, matrix=torch.eye(3)), calls, cpu_ops=["aten.linalg_inv.default"])

@@ -77,6 +77,12 @@ def test_sizes_through_floats():
     check(export, Model(resize), calls, [{0: Dim.DYNAMIC(min=20)}])
 
 
+@pytest.mark.parametrize("dim", [Dim.AUTO, Dim.DYNAMIC], ids=["auto", "dynamic"])
+def test_pythons_own_functions_of_a_size(dim):
+    model = Model(lambda self, x: x * math.sqrt(x.shape[0]) + float(x.shape[0]))
+    check(export, model, [(torch.randn(n),) for n in (20, 7, 90)], [{0: dim}])
+
+
 @pytest.mark.parametrize("route", [export, to_backend])
 def test_sizes_at_which_the_models_code_goes_another_way_are_refused(route):
     def parity(self, x):
