@@ -1,14 +1,14 @@
 // |x| as a rest in -pi/4..pi/4 and a count of quarter turns, modulo 4. The hardware's sine is only
 // good near zero, so this multiplies by just the digits of 2/pi that matter at this exponent.
 fn quarter_turns(x: f32) -> vec2f {
-    var digits = array<u32, 8>(
-        0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u, 0xf534ddc0u, 0xdb629599u, 0x3c439041u, 0xfe5163abu
-    );
     let start = u32(max(biased_exponent(x) - 120, 0));
-    let word = start >> 5u;
-    let first = vec3u(digits[word], digits[word + 1u], digits[word + 2u]);
-    let second = vec3u(first.yz, digits[word + 3u]);
-    let window = (first << vec3u(start & 31u)) | ((second >> vec3u(1u)) >> vec3u(31u - (start & 31u)));
+    // A table with a variable index would leave the registers, and take long to compile.
+    var digits = vec4u(0u, 0xa2f9836eu, 0x4e441529u, 0xfc2757d1u);
+    digits = select(digits, vec4u(digits.yzw, 0xf534ddc0u), start >= 32u);
+    digits = select(digits, vec4u(digits.yzw, 0xdb629599u), start >= 64u);
+    digits = select(digits, vec4u(digits.yzw, 0x3c439041u), start >= 96u);
+    digits = select(digits, vec4u(digits.yzw, 0xfe5163abu), start >= 128u);
+    let window = (digits.xyz << vec3u(start & 31u)) | ((digits.yzw >> vec3u(1u)) >> vec3u(31u - (start & 31u)));
     let m = u32(significand(x));
     let turns = add_i64(wide_product(m, window.y), vec2u(wide_product(m, window.z).y, m * window.x));
     let count = (turns.y + 0x20000000u) >> 30u;
