@@ -44,6 +44,8 @@ SPIN_SECONDS = 0.02
 BYTES_PER_THREAD = 1 << 20
 COPY_THREADS = min((os.cpu_count() or 1) // 2, 8)
 
+# ctypes makes a class for each length of an array, so one long enough for all stands in.
+_AnyBytes = ctypes.c_char * (1 << 40)
 _NO_OFFSETS = c_size_t(0)
 _copiers = ThreadPoolExecutor(max(COPY_THREADS, 1), "etwgpu-copy")
 
@@ -367,12 +369,12 @@ def call_into(results: list[int] | deque[int], function: Callable[..., int], *ar
     results.extend(starmap(function, [arguments]))
 
 
-@lru_cache(1024)
+@lru_cache(64)
 def _memory(address: int | None, size: int) -> Bytes:
     """An array over mapped memory. Making one takes longer than most copies, and addresses recur."""
     if not address:
         raise DeviceError("The GPU's memory could not be mapped.")
-    return np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), np.uint8)
+    return np.frombuffer(memoryview(_AnyBytes.from_address(address)), np.uint8, size)
 
 
 def _copy(target: Bytes, source: Bytes, owner: GPUBuffer) -> None:
