@@ -39,6 +39,23 @@ def write(path):
     etwgpu.export({"forward": model, "twice": model.twice}, *call, **options).save(path)
 
 
+def write_with_data(folder, version):
+    """How `v1-split.pte`, its weights `v1.ptd` and its goldens were made."""
+    model = torch.nn.Sequential(Model().linear, torch.nn.Tanh())
+    calls = [(torch.randn(rows, 32) / 8,) for rows in (2, 5)]
+    file = etwgpu.export(model, calls[0], dynamic_shapes=[{0: Dim("n")}], data_file=f"v{version}")
+    file.save(folder / f"v{version}-split.pte")
+    etwgpu.testing.save_goldens(folder / f"v{version}.golden", model, calls)
+
+
+def test_the_weights_and_goldens_of_each_version_are_read(etwgpu_load):
+    for version in range(1, blob.VERSION + 1):
+        file, data = FILES / f"v{version}-split.pte", FILES / f"v{version}.ptd"
+        etwgpu.testing.assert_matches_goldens(FILES / f"v{version}.golden", file, data=data)
+        x = torch.randn(3, 32) / 8
+        torch.testing.assert_close(etwgpu_load(file, data=data)(x), Model().linear(x).tanh())
+
+
 def test_the_file_of_each_version_runs(etwgpu_load):
     for version in range(1, blob.VERSION + 1):
         model, program = Model(), etwgpu_load(FILES / f"v{version}.pte")
