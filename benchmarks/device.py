@@ -5,6 +5,7 @@ import statistics
 import numpy as np
 import torch
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 import etwgpu
 from benchmarks import common
@@ -30,6 +31,8 @@ def matmul_tflops(size: int, precision: str) -> float:
 
 def round_trips(calls: int) -> tuple[float, float]:
     """The microseconds of one dispatch and one read through wgpu-py alone, and of a one-op program."""
+    # Like our own instance. Mesa's OpenGL would also bring an LLVM that crashes torch's import of Triton.
+    set_instance_extras(backends=["Primary"], flags=["Empty"])
     name = get_device().adapter.info["device"]
     adapter = next(each for each in wgpu.gpu.enumerate_adapters_sync() if each.info["device"] == name)
     gpu = adapter.request_device_sync()

@@ -33,14 +33,14 @@ def test_slices_of_what_a_mask_left():
     check(export, Model(ends), [(torch.randn(11) + shift,) for shift in (0, -9, 9)])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.float64, marks=pytest.mark.slow)])
-def test_bounds_and_ranges_from_a_tensor(dtype):
+@pytest.mark.parametrize(("route", "dtype"), [(lower, torch.float32), (export, torch.float64)])
+def test_bounds_and_ranges_from_a_tensor(route, dtype):
     def window(self, x, at):
         at = at.item()
         return x[:, at::2], x.select(0, at), torch.arange(at, at + 3)
 
     calls = [(torch.randn(6, 5, dtype=dtype), torch.tensor(at)) for at in (1, 5, -2)]
-    check(lower, Model(window), calls, cpu_ops=() if dtype is torch.float32 else None)
+    check(route, Model(window), calls, cpu_ops=() if dtype is torch.float32 else None)
 
 
 def test_a_cache_is_written_and_read_at_a_position_that_is_state():
