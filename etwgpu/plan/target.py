@@ -1,6 +1,21 @@
 """What the planner may know about a device."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class MatrixShape(NamedTuple):
+    """A product that a subgroup of `lanes` threads takes in one instruction: `m` by `k` times `k` by `n`.
+
+    `terms` and `sums` are WGSL's names of types, such as "f16" and "f32", or "i8" and "i32".
+    """
+
+    terms: str
+    sums: str
+    m: int
+    n: int
+    k: int
+    lanes: int
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,10 @@ class Target:
     browser: bool = False
     # A driver that runs on the CPU compiles slowly and gains nothing from large tiles.
     software: bool = False
+    # Dawn reads WGSL as browsers do, and checks no shader's bounds.
+    dawn: bool = False
+    # What its matrix units multiply. `lanes` is the largest subgroup, which a workgroup is a multiple of.
+    matrices: tuple[MatrixShape, ...] = ()
 
     @property
     def swiftshader(self) -> bool:

@@ -78,7 +78,7 @@ def _storage_name(slot: int) -> str:
 def _directives(routine: Routine) -> Iterator[str]:
     if SHADER_F16 in routine.features:
         yield "enable f16;"
-    if SUBGROUPS in routine.features and routine.target.browser:
+    if SUBGROUPS in routine.features and (routine.target.browser or routine.target.dawn):
         yield "enable subgroups;"
 
 
