@@ -3,7 +3,7 @@ import os
 import pytest
 
 os.environ["ETWGPU_CACHE"] = "off"
-pytest_plugins = ["tests.language_models"]
+pytest_plugins = ["tests.drivers", "tests.language_models"]
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,8 @@ from etwgpu.cli import common
 from etwgpu.errors import DeviceError
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, TensorType
-from etwgpu.runtime.gpu.device import INSTALL_HINT, Device, adapters, get_device, why_slow
+from etwgpu.runtime.gpu.device import INSTALL_HINT, Device, adapters, get_device
+from etwgpu.runtime.gpu.discovery import why_slow
 from etwgpu.runtime.gpu.driver import FEATURES
 from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.player.weights import WeightStore

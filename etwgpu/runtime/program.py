@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from etwgpu.errors import InputError
 from etwgpu.plan.target import Target
-from etwgpu.runtime.gpu.device import get_device, opening
+from etwgpu.runtime.gpu.device import Device, get_device, opening
 
 # Most of the runtime is imported while the device opens, which takes longer.
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Stats:
 def load(
     source: Source,
     *,
-    device: int | str | None = None,
+    device: Device | int | str | None = None,
     data: Source | Sequence[Source] | None = None,
     seed: int | None = None,
     lazy: bool = False,
@@ -45,7 +45,7 @@ def load(
 
     Args:
         source: A path, or the file's bytes.
-        device: An adapter's index or part of its name. By default the best one.
+        device: A `Device`, or an adapter's index or part of its name. By default the best one.
         data: The .ptd file or files that hold the weights, if the .pte does not.
         seed: Makes the model's random ops repeatable, from the load and from each `reset`.
         lazy: Leave the work for each method to its first call.
@@ -65,7 +65,7 @@ class Program:
         self,
         source: Source,
         *,
-        device: int | str | None = None,
+        device: Device | int | str | None = None,
         data: Source | Sequence[Source] | None = None,
         seed: int | None = None,
         lazy: bool = False,

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_size_t, c_uint32, c_void_p, pointer
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import filterfalse, starmap
+from itertools import filterfalse
 from operator import attrgetter
 from typing import Any, Self
 
@@ -29,7 +29,6 @@ from etwgpu.runtime.gpu.driver import (
     Commands,
     Copy,
     Driver,
-    Encoded,
     GPUBuffer,
     Launch,
     Layout,
@@ -61,40 +60,32 @@ class Reference(c_void_p):
             self.release(self)
 
 
-class Recording(Encoded):
-    """An encoder, and once that is finished, its command buffer as the one item of `finished`."""
-
-    def __init__(self, raw: Reference, commands: Commands) -> None:
-        self.raw = raw
-        self.commands = commands
-        self.finished: list[int] = []
-
-
-class _Mapping:
+class MapRequest:
     """The requests to map one buffer. It must outlive the callback of the latest."""
 
     def __init__(self, usage: Usage) -> None:
         self.mode = h.MAP_READ if usage is Usage.DOWNLOAD else h.MAP_WRITE
         self.submission = 0
+        self.future = h.Future()
         # From just before a request until just after the buffer is unmapped.
         self.active = False
         # A Ctrl-C would land in a callback written in Python, and both it and the answer would be lost.
         # An exception's `__init__` is a builtin that keeps its arguments, the status first, in `args`.
         self.answer = Exception()
         callback = h.MapCallback(self.answer.__init__)  # type: ignore[misc]
-        self.request = h.MapCallbackInfo(mode=h.CALLBACK_ALLOW_PROCESS_EVENTS, callback=callback)
+        self.callback = h.MapCallbackInfo(mode=h.CALLBACK_ALLOW_PROCESS_EVENTS, callback=callback)
 
 
 @dataclass(eq=False)
 class CAdapter(Adapter):
-    library: ctypes.CDLL
+    library: h.Library
     instance: int
     raw: int
     # The library's number for each feature.
     codes: Mapping[str, int]
 
     @classmethod
-    def describe(cls, library: ctypes.CDLL, instance: int, raw: int, codes: Mapping[str, int]) -> Self:
+    def describe(cls, library: h.Library, instance: int, raw: int, codes: Mapping[str, int]) -> Self:
         library.wgpuAdapterGetInfo(raw, found := h.AdapterInfo())
         texts = ("vendor", "architecture", "device", "description")
         info = {
@@ -103,6 +94,7 @@ class CAdapter(Adapter):
             "device_id": found.device_id,
             "adapter_type": h.ADAPTER_TYPES.get(found.adapter_type, "Unknown"),
             "backend_type": h.BACKEND_TYPES.get(found.backend_type, "Unknown"),
+            "driver": cls.driver,
         }
         library.wgpuAdapterInfoFreeMembers(found)
         features = frozenset(name for name, code in codes.items() if library.wgpuAdapterHasFeature(raw, code))
@@ -111,7 +103,11 @@ class CAdapter(Adapter):
 
 
 class CDriver(Driver):
-    def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
+    """`features` are the library's numbers, and `chain` extends the device's descriptor."""
+
+    def __init__(
+        self, adapter: CAdapter, features: Sequence[int], limits: Mapping[str, int], chain: Any = None
+    ) -> None:
         self.library = adapter.library
         self.abandoned = False
         # A software driver needs the core that spinning would take.
@@ -120,24 +116,29 @@ class CDriver(Driver):
         self._errors: dict[int, DeviceError] = {}
         self._on_error = h.ErrorCallback(self._note_error)
         self._on_loss = h.ErrorCallback(self._note_loss)
-        self._mappings: set[_Mapping] = set()
+        self._mappings: set[MapRequest] = set()
+        # Each submit appends a new number.
         self._submissions = deque([0], maxlen=1)
-        self.device = c_void_p(self._request_device(adapter, features, limits))
+        self.device = c_void_p(self._request_device(adapter, features, limits, chain))
         self.queue = c_void_p(self.library.wgpuDeviceGetQueue(self.device))
         self.limits = h.read_limits(self.library.wgpuDeviceGetLimits, self.device.value or 0)
         super().__init__()
 
     @abc.abstractmethod
-    def _queue_submit(self, count: int, buffers: Any) -> None:
-        """Submits an array of command buffers, and appends a new number to `_submissions`."""
+    def _run(self, encoder: Reference) -> None:
+        """Submits what is in the encoder."""
+
+    @abc.abstractmethod
+    def _require_device(self) -> None:
+        """Raises if the device is lost."""
 
     @abc.abstractmethod
     def _poll(self) -> None:
         """Runs the callbacks that are due, without waiting."""
 
     @abc.abstractmethod
-    def _sleep(self, submission: int) -> None:
-        """Waits for that submission, or with 0 for all, and runs the callbacks that are due."""
+    def _sleep(self, request: MapRequest) -> None:
+        """Waits until the request may have an answer, and runs the callbacks that are due."""
 
     @abc.abstractmethod
     def _tick(self) -> float:
@@ -146,15 +147,18 @@ class CDriver(Driver):
     def _module(self, descriptor: Any, trusted: bool) -> int:
         return int(self.library.wgpuDeviceCreateShaderModule(self.device, descriptor))
 
-    def _request_device(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> int:
+    def _request_device(
+        self, adapter: CAdapter, features: Sequence[int], limits: Mapping[str, int], chain: Any
+    ) -> int:
         answers: list[tuple[int, str]] = []
 
         def answer(status: int, device: int, message: Any, *userdata: object) -> None:
             answers.append((device if status == h.SUCCESS else 0, h.read_text(message)))
 
         descriptor = h.DeviceDescriptor(
+            next=chain,
             feature_count=len(features),
-            features=(c_uint32 * len(features))(*(adapter.codes[name] for name in features)),
+            features=(c_uint32 * len(features))(*features),
             limits=pointer(h.Limits(**{**adapter.limits, **limits})),
             lost=h.LostCallbackInfo(mode=h.CALLBACK_ALLOW_SPONTANEOUS, callback=self._on_loss),
             error=h.ErrorCallbackInfo(callback=self._on_error),
@@ -235,7 +239,7 @@ class CDriver(Driver):
         made = self.library.wgpuDeviceCreateBindGroup(self.device, descriptor)
         return BindGroup(self._own(made, self.library.wgpuBindGroupRelease))
 
-    def encode(self, commands: Commands) -> Recording:
+    def _record(self, commands: Commands) -> Reference:
         encoder = self._encoder()
         self._copies(encoder, commands.before)
         if commands.launches:
@@ -244,7 +248,7 @@ class CDriver(Driver):
         for buffer in commands.clears:
             self.library.wgpuCommandEncoderClearBuffer(encoder, buffer.raw, 0, h.WHOLE_SIZE)
         self._check()
-        return Recording(encoder, commands)
+        return encoder
 
     def _encoder(self) -> Reference:
         made = self.library.wgpuDeviceCreateCommandEncoder(self.device, None)
@@ -274,37 +278,6 @@ class CDriver(Driver):
         finally:
             library.wgpuComputePassEncoderRelease(compute)
 
-    def _finish(self, recording: Recording) -> None:
-        if not recording.finished:
-            call_into(recording.finished, self.library.wgpuCommandEncoderFinish, recording.raw, None)
-        self._check()
-
-    def submit(self, encoded: Sequence[Any]) -> None:
-        before = self.submission
-        try:
-            self._finish_and_submit(encoded)
-        except KeyboardInterrupt:
-            # Not every library can free commands that are finished, except by running them.
-            if self.submission == before and any(recording.finished for recording in encoded):
-                self._finish_and_submit(encoded)
-            raise
-        finally:
-            for recording in encoded:
-                if recording.finished:
-                    self.library.wgpuCommandBufferRelease(recording.finished.pop())
-
-    def _finish_and_submit(self, recordings: Sequence[Recording]) -> None:
-        for recording in recordings:
-            self._finish(recording)
-        self._require_device()
-        buffers = (c_void_p * len(recordings))(*[recording.finished[0] for recording in recordings])
-        self._queue_submit(len(recordings), buffers)
-
-    def _require_device(self) -> None:
-        """A submit to a lost device aborts the process, where a write of nothing raises."""
-        self.library.wgpuQueueWriteBuffer(self.queue, self.zeros.raw, 0, b"", 0)
-        self._check()
-
     @property
     def submission(self) -> int:
         return self._submissions[0]
@@ -312,13 +285,15 @@ class CDriver(Driver):
     def map(self, buffer: GPUBuffer) -> None:
         if buffer.mapping is None:
             self._mappings = set(filterfalse(attrgetter("answer.args"), self._mappings))
-            buffer.mapping = _Mapping(buffer.usage)
-        mapping: _Mapping = buffer.mapping
+            buffer.mapping = MapRequest(buffer.usage)
+        mapping: MapRequest = buffer.mapping
         mapping.answer.args = ()
         mapping.submission = self._submissions[0]
         mapping.active = True
         self._mappings.add(mapping)
-        self.library.wgpuBufferMapAsync(buffer.raw, mapping.mode, 0, buffer.size, mapping.request)
+        mapping.future = self.library.wgpuBufferMapAsync(
+            buffer.raw, mapping.mode, 0, buffer.size, mapping.callback
+        )
         self._check()
 
     def wait(self, buffer: GPUBuffer) -> None:
@@ -327,10 +302,8 @@ class CDriver(Driver):
             deadline = time.perf_counter() + self._spin
             while not answer.args and time.perf_counter() < deadline:
                 self._poll()
-            if not answer.args:
-                self._sleep(buffer.mapping.submission)
             while not answer.args:
-                self._sleep(0)
+                self._sleep(buffer.mapping)
         if answer.args[0] != h.SUCCESS:
             self._require_device()
             raise DeviceError("The GPU did not return a result.")
@@ -360,13 +333,8 @@ class CDriver(Driver):
             writes = h.TimestampWrites(queries=queries.value, begin=2 * i, end=2 * i + 1)
             self._compute(encoder, [launch], h.PassDescriptor(timestamps=pointer(writes)))
         library.wgpuCommandEncoderResolveQuerySet(encoder, queries, 0, count, stamps.raw, 0)
-        self.submit([Recording(encoder, Commands(launches=launches))])
+        self._run(encoder)
         return self._tick()
-
-
-def call_into(results: list[int] | deque[int], function: Callable[..., int], *arguments: object) -> None:
-    """Appends what a C function returns. No bytecode runs in between, so no Ctrl-C can lose it."""
-    results.extend(starmap(function, [arguments]))
 
 
 @lru_cache(64)

@@ -1,4 +1,4 @@
-"""Finds an adapter, and compiles shaders for it."""
+"""Opens an adapter, and compiles shaders for it."""
 
 import atexit
 import contextlib
@@ -6,20 +6,19 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, lru_cache
 
 from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Shader
 from etwgpu.plan.target import Target
-from etwgpu.runtime.gpu import forks, wgpu_native
+from etwgpu.runtime.gpu import discovery, forks
+from etwgpu.runtime.gpu.discovery import adapters as adapters
 from etwgpu.runtime.gpu.driver import FEATURES, Adapter, Pipeline
 
-_NVIDIA = 0x10DE
-_PREFERENCE = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
 # For a driver that does not report subgroup sizes: the smallest of NVIDIA, AMD and Intel, by PCI id.
-_SUBGROUPS = {_NVIDIA: 32, 0x1002: 32, 0x8086: 8}
+_SUBGROUPS = {discovery.NVIDIA: 32, 0x1002: 32, 0x8086: 8}
 _DEFAULT_LIMITS = {
     "max-buffer-size": 256 << 20,
     "max-storage-buffer-binding-size": 128 << 20,
@@ -43,8 +42,6 @@ INSTALL_HINT = {
     "`apt install mesa-vulkan-drivers`, or `conda install -c conda-forge mesa-lavapipe`.",
 )
 
-_opening = threading.RLock()
-
 
 class Device:
     """An open adapter. All work on it happens inside `with device.use():`."""
@@ -52,6 +49,7 @@ class Device:
     def __init__(self, adapter: Adapter, portable: bool) -> None:
         self.adapter = adapter
         self.name = adapter.name
+        self.info = adapter.info
         self.features = () if portable else tuple(name for name in FEATURES if name in adapter.features)
         self.driver = adapter.open(self.features, _DEFAULT_LIMITS if portable else {})
         limits = self.driver.limits
@@ -65,6 +63,8 @@ class Device:
             packed_dot=not portable,
             subgroup=subgroup if "subgroup" in self.features else 0,
             software=adapter.software,
+            dawn=adapter.driver == "dawn",
+            matrices=() if portable else adapter.matrices,
         )
         # How many shaders were compiled so far.
         self.compiled = 0
@@ -111,57 +111,57 @@ def name_of(adapter: Adapter) -> str:
     return adapter.name
 
 
-def why_slow() -> str | None:
-    """Why devices are opened through wgpu-py's public API, if they are."""
-    return "ETWGPU_PUBLIC_API is 1" if os.environ.get("ETWGPU_PUBLIC_API") == "1" else wgpu_native.refusal()
-
-
-def adapters() -> tuple[Adapter, ...]:
-    """The usable adapters, best first. OpenGL is none: it gets too many compute shaders wrong."""
+def get_device(selector: Device | int | str | None = None, *, driver: str | None = None) -> Device:
+    """The adapter with this index in `adapters(driver)`, or this text in its name; by default the best."""
     forks.refuse_in_child()
-    with _opening:
-        return _enumerate(public_api=why_slow() is not None)
-
-
-@cache
-def _enumerate(public_api: bool) -> tuple[Adapter, ...]:
-    forks.watch()
-    with _quiet_mesa():
-        if public_api:
-            from etwgpu.runtime.gpu import wgpu_py
-
-            found = wgpu_py.adapters()
-        else:
-            found = wgpu_native.adapters()
-    if any(adapter.info["vendor_id"] == _NVIDIA for adapter in found):
-        forks.skip_exit_handlers_in_child()
-    usable = [adapter for adapter in found if "GL" not in adapter.info["backend_type"]]
-    return tuple(sorted(usable, key=lambda adapter: _PREFERENCE.get(adapter.info["adapter_type"], 2)))
-
-
-def get_device(selector: int | str | None = None) -> Device:
-    """The adapter with this index in `adapters()`, or this text in its name; by default the best."""
-    forks.refuse_in_child()
+    if isinstance(selector, Device):
+        return selector
     wanted = os.environ.get("ETWGPU_DEVICE", "") if selector is None else str(selector)
-    with _opening:
-        names = [adapter.name for adapter in adapters()]
-        if not names:
-            raise DeviceError(f"No WebGPU adapter was found. {INSTALL_HINT}")
-        matches = [i for i in range(len(names)) if str(i) == wanted]
-        # One or two digits are an index, and "4090" is a name.
-        if not (wanted.lstrip("-").isdigit() and len(wanted) < 3):
-            matches += [i for i, name in enumerate(names) if wanted.lower() in name.lower()]
-        if not matches:
-            listed = "; ".join(f"{i}: {name}" for i, name in enumerate(names))
-            raise DeviceError(f"No adapter matches {wanted!r}. Pass an index or part of a name: {listed}.")
-        device = _open(adapters()[matches[0]], os.environ.get("ETWGPU_PORTABLE") == "1")
+    with discovery.starting:
+        adapter = None if driver else _match(wanted, discovery.first_adapters())
+        adapter = adapter or _select(wanted, adapters(driver))
+        if adapter.driver == "dawn" and not discovery.wanted_driver(driver):
+            device = _open_on_either_driver(adapter)
+        else:
+            device = _open(adapter, discovery.portable())
         if device.target.software and not wanted:
             _say_software(device.name)
         return device
 
 
+def _match(wanted: str, found: Sequence[Adapter]) -> Adapter | None:
+    matches = [adapter for i, adapter in enumerate(found) if str(i) == wanted]
+    # One or two digits are an index, and "4090" is a name.
+    if not (wanted.lstrip("-").isdigit() and len(wanted) < 3):
+        matches += [adapter for adapter in found if wanted.lower() in adapter.name.lower()]
+    return matches[0] if matches else None
+
+
+def _select(wanted: str, found: Sequence[Adapter]) -> Adapter:
+    if not found:
+        raise DeviceError(f"No WebGPU adapter was found. {INSTALL_HINT}")
+    if adapter := _match(wanted, found):
+        return adapter
+    listed = "; ".join(f"{i}: {adapter.name}" for i, adapter in enumerate(found))
+    raise DeviceError(f"No adapter matches {wanted!r}. Pass an index or part of a name: {listed}.")
+
+
+@cache
+def _open_on_either_driver(adapter: Adapter) -> Device:
+    """Opens an adapter of Dawn, or if that fails, the same GPU on wgpu."""
+    try:
+        return _open(adapter, False)
+    except DeviceError as error:
+        position = discovery.twins(adapter, adapters("dawn")).index(adapter)
+        on_wgpu = discovery.twins(adapter, adapters("wgpu"))
+        if position >= len(on_wgpu):
+            raise
+        logging.getLogger("etwgpu").warning(f"etwgpu runs on wgpu, without matrix units. On Dawn, {error}")
+        return _open(on_wgpu[position], False)
+
+
 @contextlib.contextmanager
-def opening(selector: int | str | None) -> Iterator[None]:
+def opening(selector: Device | int | str | None) -> Iterator[None]:
     """Opens that device in another thread meanwhile. If it fails, `get_device` will say why."""
 
     def attempt() -> None:
@@ -184,16 +184,3 @@ def _open(adapter: Adapter, portable: bool) -> Device:
 @cache
 def _say_software(name: str) -> None:
     logging.getLogger("etwgpu").warning(f"No GPU was found, so etwgpu runs slowly on the CPU, with {name}.")
-
-
-@contextlib.contextmanager
-def _quiet_mesa() -> Iterator[None]:
-    """Mesa prints errors about Wayland where this variable is missing."""
-    missing = sys.platform == "linux" and "XDG_RUNTIME_DIR" not in os.environ
-    if missing:
-        os.environ["XDG_RUNTIME_DIR"] = "/tmp"
-    try:
-        yield
-    finally:
-        if missing:
-            del os.environ["XDG_RUNTIME_DIR"]

@@ -3,14 +3,15 @@
 import abc
 import enum
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Shader
+from etwgpu.plan.target import MatrixShape
 
 # The optional features that etwgpu can use.
 FEATURES = ("shader-f16", "subgroup", "timestamp-query")
@@ -83,15 +84,19 @@ class Commands(NamedTuple):
 class Adapter(abc.ABC):
     """A GPU that can be opened.
 
-    `info` has its "device", "vendor", "description", "vendor_id", "device_id", "adapter_type" and
-    "backend_type". `features` are those of `FEATURES` that it has, and `limits` have names like
-    "max-buffer-size". `min_subgroup` is 0 where the implementation does not report it.
+    `info` has its "device", "vendor", "description", "vendor_id", "device_id", "adapter_type",
+    "backend_type" and "driver". `features` are those of `FEATURES` that it has, and `limits` have names
+    like "max-buffer-size". `min_subgroup` is 0 where the implementation does not report it.
     """
 
+    # "wgpu" or "dawn".
+    driver: ClassVar[str]
     info: Mapping[str, Any]
     features: frozenset[str]
     limits: Mapping[str, int]
     min_subgroup: int
+    # What its matrix units multiply, if this driver can use them.
+    matrices: tuple[MatrixShape, ...] = field(default=(), kw_only=True)
 
     @property
     def name(self) -> str:

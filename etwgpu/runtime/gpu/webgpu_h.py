@@ -1,8 +1,9 @@
 """The part of the standard webgpu.h that compute needs, declared with ctypes."""
 
 import ctypes
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import CFUNCTYPE, POINTER, Structure, c_char_p, c_size_t, c_uint32, c_uint64, c_void_p
+from types import SimpleNamespace
 from typing import Any
 
 SUCCESS = 1
@@ -221,11 +222,19 @@ FUNCTIONS: Mapping[str, Signature] = {
 }
 
 
-def declare(library: ctypes.CDLL, functions: Mapping[str, Signature]) -> None:
+class Library(SimpleNamespace):
+    """Has each declared C function as an attribute."""
+
+
+def declare(find: Callable[[str], Any], functions: Mapping[str, Signature]) -> Library:
+    """`find` gives the ctypes function of a name."""
+    library = Library()
     for name, (result, arguments) in functions.items():
-        function = getattr(library, name)
+        function = find(name)
         function.restype = result
         function.argtypes = arguments
+        setattr(library, name, function)
+    return library
 
 
 def text(string: str) -> Any:

@@ -9,15 +9,17 @@ import importlib.util
 import os
 import sys
 import weakref
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, c_float, c_size_t, c_uint32, c_uint64, c_void_p, pointer
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 from etwgpu.errors import DeviceError
 from etwgpu.runtime.gpu import webgpu_h as h
-from etwgpu.runtime.gpu.c_driver import CAdapter, CDriver, Recording, call_into
-from etwgpu.runtime.gpu.driver import Adapter, Commands, Driver, GPUBuffer
+from etwgpu.runtime.gpu.c_driver import CAdapter, CDriver, MapRequest, Reference
+from etwgpu.runtime.gpu.driver import Adapter, Commands, Driver, Encoded, GPUBuffer
 
 # Structs change between releases, so this is the one whose headers the declarations follow.
 VERSION = "29.0.1.1"
@@ -81,8 +83,7 @@ def refusal() -> str | None:
 
 
 def adapters() -> list[Adapter]:
-    library = _library()
-    h.declare(library, {**h.FUNCTIONS, **_FUNCTIONS})
+    library = h.declare(_library().__getitem__, {**h.FUNCTIONS, **_FUNCTIONS})
     extras = _InstanceExtras(h.Chain(type=_STYPE_INSTANCE_EXTRAS), _BACKENDS)
     instance = library.wgpuCreateInstance(h.InstanceDescriptor(pointer(extras.chain)))
     found = (c_void_p * library.wgpuInstanceEnumerateAdapters(instance, None, None))()
@@ -92,8 +93,19 @@ def adapters() -> list[Adapter]:
 
 
 class _Adapter(CAdapter):
+    driver = "wgpu"
+
     def open(self, features: Sequence[str], limits: Mapping[str, int]) -> Driver:
         return WgpuNative(self, features, limits)
+
+
+class Recording(Encoded):
+    """An encoder, and once that is finished, its command buffer as the one item of `finished`."""
+
+    def __init__(self, raw: Reference, commands: Commands) -> None:
+        self.raw = raw
+        self.commands = commands
+        self.finished: list[int] = []
 
 
 class WgpuNative(CDriver):
@@ -111,7 +123,13 @@ class WgpuNative(CDriver):
         self._unwanted: list[weakref.ref[Recording]] = []
         # Those for whose copies there was no room.
         self._postponed: list[weakref.ref[Recording]] = []
-        super().__init__(adapter, features, limits)
+        super().__init__(adapter, [adapter.codes[name] for name in features], limits)
+
+    def encode(self, commands: Commands) -> Recording:
+        return Recording(self._record(commands), commands)
+
+    def _run(self, encoder: Reference) -> None:
+        self.submit([Recording(encoder, Commands())])
 
     def seal(self, encoded: Any, preserved: Sequence[GPUBuffer]) -> None:
         try:
@@ -123,11 +141,40 @@ class WgpuNative(CDriver):
         twin.finished = encoded.finished
         self._sealed[weakref.ref(encoded, self._unwanted.append)] = twin, preserved
 
+    def _finish(self, recording: Recording) -> None:
+        if not recording.finished:
+            _call_into(recording.finished, self.library.wgpuCommandEncoderFinish, recording.raw, None)
+        self._check()
+
     def submit(self, encoded: Sequence[Any]) -> None:
         # A second submit would abort the process, so from here on they are not swept, come what may.
         for recording in encoded:
             self._sealed.pop(weakref.ref(recording), None)
-        super().submit(encoded)
+        before = self.submission
+        try:
+            self._finish_and_submit(encoded)
+        except KeyboardInterrupt:
+            # Commands that are finished can be freed only by running them.
+            if self.submission == before and any(recording.finished for recording in encoded):
+                self._finish_and_submit(encoded)
+            raise
+        finally:
+            for recording in encoded:
+                if recording.finished:
+                    self.library.wgpuCommandBufferRelease(recording.finished.pop())
+
+    def _finish_and_submit(self, recordings: Sequence[Recording]) -> None:
+        for recording in recordings:
+            self._finish(recording)
+        self._require_device()
+        buffers = (c_void_p * len(recordings))(*[recording.finished[0] for recording in recordings])
+        submit = self.library.wgpuQueueSubmitForIndex
+        _call_into(self._submissions, submit, self.queue, len(recordings), buffers)
+
+    def _require_device(self) -> None:
+        """A submit to a lost device aborts the process, where a write of nothing raises."""
+        self.library.wgpuQueueWriteBuffer(self.queue, self.zeros.raw, 0, b"", 0)
+        self._check()
 
     def sweep(self) -> None:
         while self._unwanted:
@@ -159,17 +206,22 @@ class WgpuNative(CDriver):
             self.library.wgpuDeviceCreateShaderModuleTrusted(self.device, descriptor, _NO_RUNTIME_CHECKS)
         )
 
-    def _queue_submit(self, count: int, buffers: Any) -> None:
-        call_into(self._submissions, self.library.wgpuQueueSubmitForIndex, self.queue, count, buffers)
-
     def _poll(self) -> None:
         self.library.wgpuDevicePoll(self.device, 0, None)
 
-    def _sleep(self, submission: int) -> None:
-        self.library.wgpuDevicePoll(self.device, 1, pointer(c_uint64(submission)) if submission else None)
+    def _sleep(self, request: MapRequest) -> None:
+        if request.submission:
+            self.library.wgpuDevicePoll(self.device, 1, pointer(c_uint64(request.submission)))
+        if not request.answer.args:
+            self.library.wgpuDevicePoll(self.device, 1, None)
 
     def _tick(self) -> float:
         return float(self.library.wgpuQueueGetTimestampPeriod(self.queue))
+
+
+def _call_into(results: list[int] | deque[int], function: Callable[..., int], *arguments: object) -> None:
+    """Appends what a C function returns. No bytecode runs in between, so no Ctrl-C can lose it."""
+    results.extend(starmap(function, [arguments]))
 
 
 def _mapped(recording: Recording) -> set[GPUBuffer]:

@@ -46,13 +46,16 @@ def adapters() -> list[Adapter]:
         set_instance_extras(backends=["Primary"], flags=["Empty"])
     # The subgroup sizes in wgpu-py's `info` are the same for every adapter.
     return [
-        _Adapter(dict(raw.info), frozenset(FEATURES) & raw.features, raw.limits, 0, raw)
+        _Adapter(
+            {**raw.info, "driver": _Adapter.driver}, frozenset(FEATURES) & raw.features, raw.limits, 0, raw
+        )
         for raw in wgpu.gpu.enumerate_adapters_sync()
     ]
 
 
 @dataclass(eq=False)
 class _Adapter(Adapter):
+    driver = "wgpu"
     raw: wgpu.GPUAdapter
 
     def open(self, features: Sequence[str], limits: Mapping[str, int]) -> Driver:

@@ -10,11 +10,33 @@ import pytest
 from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Shader
 from etwgpu.runtime.gpu import webgpu_h, wgpu_native
-from etwgpu.runtime.gpu.device import Device, adapters, get_device, why_slow
+from etwgpu.runtime.gpu.device import Device, adapters, get_device
+from etwgpu.runtime.gpu.discovery import why_slow
+
+WGPU = {"ETWGPU_DRIVER": "wgpu", "ETWGPU_PUBLIC_API": "0"}
+DRIVERS = {
+    "wgpu": WGPU,
+    "public API": WGPU | {"ETWGPU_PUBLIC_API": "1"},
+    "dawn": {"ETWGPU_DRIVER": "dawn", "ETWGPU_PUBLIC_API": "0"},
+}
+
+
+@pytest.fixture(params=DRIVERS)
+def driver(request):
+    """The environment that selects each driver."""
+    if request.param == "dawn":
+        request.getfixturevalue("dawn_device")
+    return DRIVERS[request.param]
+
+
+@pytest.fixture(params=["wgpu", "dawn"])
+def device(request):
+    return request.getfixturevalue("dawn_device") if request.param == "dawn" else get_device(driver="wgpu")
 
 
 def test_the_fast_driver_runs_unless_the_library_is_another(monkeypatch):
     monkeypatch.delenv("ETWGPU_PUBLIC_API", raising=False)
+    monkeypatch.setenv("ETWGPU_DRIVER", "wgpu")
     assert isinstance(get_device().driver, wgpu_native.WgpuNative) and why_slow() is None
     fast = get_device()
     monkeypatch.setattr(wgpu_native, "VERSION", "28.0.0.0")
@@ -60,8 +82,7 @@ def test_each_struct_is_laid_out_as_in_the_header_that_wgpu_ships():
     assert limits == [name.replace("-", "") for name in webgpu_h.LIMITS]
 
 
-def test_each_compiling_thread_gets_its_own_error():
-    device = get_device()
+def test_each_compiling_thread_gets_its_own_error(device):
     sources = [
         f"@compute @workgroup_size(1) fn main() {{ let x = {value}; }}" for value in ("one", 2, "three")
     ]
@@ -84,6 +105,7 @@ PRELUDE = """
 import ctypes, os, sys, numpy as np, pytest
 from etwgpu.errors import DeviceError
 from etwgpu.runtime import plan_cache
+from etwgpu.runtime.gpu import dawn_h, wgpu_native
 from etwgpu.runtime.gpu.device import get_device
 from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.player.weights import WeightStore
@@ -101,10 +123,17 @@ def works(program, n=3):
     x = np.arange(n, dtype="f")
     np.testing.assert_array_equal(program.run([x])[0], x + 2)
 
+def undeclared(name):
+    on_dawn = get_device().target.dawn
+    return (dawn_h.exports() if on_dawn else wgpu_native._library().__getitem__)(name)
+
 def live_objects():
-    adapter = get_device().adapter
+    if get_device().target.dawn:
+        usage = (ctypes.c_uint64 * 7)()
+        undeclared("wgpu_dawn_memory_usage")(get_device().driver.device, usage)
+        return usage[0]
     report = (ctypes.c_size_t * 4 * 32)()
-    adapter.library.wgpuGenerateReport(ctypes.c_void_p(adapter.instance), report)
+    undeclared("wgpuGenerateReport")(ctypes.c_void_p(get_device().adapter.instance), report)
     return sum(registry[1] for registry in report)
 """
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals or /proc")
@@ -124,25 +153,25 @@ def in_a_process(script, **env):
     return done
 
 
-@pytest.mark.parametrize("public", ["0", "1"])
-def test_a_lost_device_raises(public):
+def test_a_lost_device_raises(driver):
     script = """
     program = load(plans.chain(2))
     for _ in range(8):
         works(program)
     kept = program.run([np.zeros(2, "f")], on_device=True)[0]
     driver = get_device().driver
-    driver.gpu.destroy() if "public" in driver.name else driver.library.wgpuDeviceDestroy(driver.device)
+    driver.gpu.destroy() if "public" in driver.name else undeclared("wgpuDeviceDestroy")(driver.device)
     for attempt in (lambda: works(program, 2), lambda: works(program, 9000), kept.numpy, program.store.reset):
         with pytest.raises(DeviceError, match="lost"):
             attempt()
     program.close(), program.store.close()
     """
-    in_a_process(script, ETWGPU_PUBLIC_API=public)
+    in_a_process(script, **driver)
 
 
 @linux_only
-def test_running_out_of_memory_raises_and_the_program_goes_on():
+@pytest.mark.parametrize("driver", ["wgpu", "dawn"], indirect=True)
+def test_running_out_of_memory_raises_and_the_program_goes_on(driver):
     script = """
     import resource
     program = load(plans.chain(2))
@@ -159,12 +188,11 @@ def test_running_out_of_memory_raises_and_the_program_goes_on():
     hoard.clear()
     works(program)
     """
-    in_a_process(script)
+    in_a_process(script, **driver)
 
 
 @linux_only
-@pytest.mark.parametrize("public", ["0", "1"])
-def test_use_after_fork_raises(public):
+def test_use_after_fork_raises(driver):
     script = """
     program = load(plans.chain(2))
     works(program)
@@ -177,7 +205,7 @@ def test_use_after_fork_raises(public):
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
     works(program)
     """
-    in_a_process(script, ETWGPU_PUBLIC_API=public)
+    in_a_process(script, **driver)
 
 
 @linux_only
@@ -197,8 +225,7 @@ def test_a_forked_child_can_leave_before_the_exit_handlers_of_libraries():
     assert sorted(in_a_process(script).stdout.splitlines()) == ["from C", "from Python"]
 
 
-@pytest.mark.parametrize("public", ["0", "1"])
-def test_a_process_ends_quietly_with_a_program_open_and_calls_in_flight(public):
+def test_a_process_ends_quietly_with_a_program_open_and_calls_in_flight(driver):
     script = """
     program = load(plans.chain(2))
     for _ in range(8):
@@ -208,7 +235,7 @@ def test_a_process_ends_quietly_with_a_program_open_and_calls_in_flight(public):
     sys.modules["os"].survivor = (program, kept, pending)
     assert ("wgpu" in sys.modules) == (os.environ["ETWGPU_PUBLIC_API"] == "1")
     """
-    assert in_a_process(script, ETWGPU_PUBLIC_API=public, ETWGPU_DEVICE="0").stderr == ""
+    assert in_a_process(script, ETWGPU_DEVICE="0", **driver).stderr == ""
 
 
 def test_a_library_that_cannot_be_loaded_is_named(tmp_path):
@@ -216,12 +243,14 @@ def test_a_library_that_cannot_be_loaded_is_named(tmp_path):
     with pytest.raises(DeviceError, match="unset WGPU_LIB_PATH"):
         get_device()
     """
-    in_a_process(script, WGPU_LIB_PATH=str(tmp_path / "missing"))
+    in_a_process(script, WGPU_LIB_PATH=str(tmp_path / "missing"), **WGPU)
 
 
 @linux_only
-@pytest.mark.parametrize("public", ["0", pytest.param("1", marks=pytest.mark.slow)])
-def test_an_interrupt_at_any_line_leaves_a_usable_program(public):
+@pytest.mark.parametrize(
+    "driver", ["wgpu", "dawn", pytest.param("public API", marks=pytest.mark.slow)], indirect=True
+)
+def test_an_interrupt_at_any_line_leaves_a_usable_program(driver):
     script = """
     def interrupted_at(line, call):
         def trace(frame, event, arg):
@@ -255,7 +284,7 @@ def test_an_interrupt_at_any_line_leaves_a_usable_program(public):
                 works(program, size)
         assert line > 100
     """
-    in_a_process(script, ETWGPU_PUBLIC_API=public)
+    in_a_process(script, **driver)
 
 
 @linux_only
@@ -264,7 +293,10 @@ def test_without_a_driver_the_error_says_what_to_install():
     with pytest.raises(DeviceError, match="No WebGPU adapter .* mesa-vulkan-drivers"):
         get_device()
     """
-    in_a_process(script, VK_ICD_FILENAMES=os.devnull, VK_DRIVER_FILES=os.devnull)
+    assert (
+        in_a_process(script, VK_ICD_FILENAMES=os.devnull, VK_DRIVER_FILES=os.devnull, ETWGPU_DRIVER="").stderr
+        == ""
+    )
 
 
 def test_portable_means_the_default_limits_and_a_software_driver_is_named_once():
@@ -276,13 +308,14 @@ def test_portable_means_the_default_limits_and_a_software_driver_is_named_once()
     assert device.driver.limits["max-storage-buffers-per-shader-stage"] == 8
     print(int(device.target.software))
     """
-    done = in_a_process(script, ETWGPU_PORTABLE="1", ETWGPU_DEVICE="")
+    done = in_a_process(script, ETWGPU_PORTABLE="1", ETWGPU_DEVICE="", ETWGPU_DRIVER="")
     assert done.stderr.count("runs slowly on the CPU") == int(done.stdout)
 
 
 @linux_only
 @pytest.mark.slow
-def test_many_calls_and_loads_leak_nothing():
+@pytest.mark.parametrize("driver", ["wgpu", "dawn"], indirect=True)
+def test_many_calls_and_loads_leak_nothing(driver):
     script = """
     rng = np.random.default_rng(0)
 
@@ -303,10 +336,11 @@ def test_many_calls_and_loads_leak_nothing():
     exercise(10_000, 200)
     assert (memory() <= 1.02 * before).all() and program.gpu_bytes <= 1.02 * gpu_bytes, (before, memory())
     """
-    in_a_process(script, ETWGPU_PUBLIC_API="0")
+    in_a_process(script, **driver)
 
 
-def test_a_call_that_was_encoded_ahead_in_vain_is_freed():
+@pytest.mark.parametrize("driver", ["wgpu", "dawn"], indirect=True)
+def test_a_call_that_was_encoded_ahead_in_vain_is_freed(driver):
     script = """
     import gc
 
@@ -325,4 +359,4 @@ def test_a_call_that_was_encoded_ahead_in_vain_is_freed():
     transfers.SEAL_SECONDS = 1e9
     assert objects(True) == objects(False) == objects(True) > 0
     """
-    in_a_process(script, ETWGPU_PUBLIC_API="0")
+    in_a_process(script, **driver)

@@ -17,13 +17,15 @@ from etwgpu.runtime.player.weights import WeightStore
 from tests.runtime import plans
 
 
-@pytest.fixture(scope="module", params=["default", "public API, default limits"])
+@pytest.fixture(scope="module", params=["wgpu", "dawn", "public API, default limits"])
 def device(request):
-    if request.param == "default":
-        return get_device()
+    if request.param == "wgpu":
+        return get_device(driver="wgpu")
+    if request.param == "dawn":
+        return request.getfixturevalue("dawn_device")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ETWGPU_PUBLIC_API", "1")
-        device = Device(adapters()[0], portable=True)
+        device = Device(adapters("wgpu")[0], portable=True)
     assert "public API" in device.driver.name
     return device
 

@@ -1,0 +1,188 @@
+"""A Driver over Dawn, which can use a GPU's matrix units."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from ctypes import c_uint32, c_void_p, pointer
+from itertools import count, starmap
+from operator import itemgetter
+
+from etwgpu.errors import DeviceError
+from etwgpu.plan.plan import Shader
+from etwgpu.plan.target import MatrixShape
+from etwgpu.runtime.gpu import dawn_h, quiet
+from etwgpu.runtime.gpu import webgpu_h as h
+from etwgpu.runtime.gpu.c_driver import CAdapter, CDriver, MapRequest, Reference
+from etwgpu.runtime.gpu.dawn_cache import ShaderCache
+from etwgpu.runtime.gpu.driver import Adapter, Commands, Driver, Encoded, GPUBuffer, Layout, Pipeline, explain
+
+# Vulkan, Metal and D3D12.
+_BACKENDS = (6, 5, 4)
+# Subgroup matrices are experimental.
+_INSTANCE_TOGGLES = ("allow_unsafe_apis",)
+_ADAPTER_TOGGLES = ("vulkan_enable_f16_on_nvidia",)
+# Kernels write their workgroup memory before they read it, and guard each divisor that may be zero.
+TOGGLES_ON = ("disable_workgroup_init", "disable_polyfills_on_integer_div_and_mod")
+# On a software driver a stray access would end the process, so there the bounds stay checked.
+TOGGLES_ON_GPU = ("disable_robustness",)
+# Dawn's checks of its own compiler lengthen a cold load, and `ShaderCache` has a checksum of its own.
+TOGGLES_OFF = (
+    "timestamp_quantization",
+    "enable_spirv_validation",
+    "enable_tint_ir_validation_asserts",
+    "blob_cache_hash_validation",
+)
+# Dawn translates commands during the submit, while the GPU waits. So a few dispatches go first, and
+# each further batch is translated while the one before it runs.
+FIRST_BATCH = 8
+BATCH_GROWTH = 2
+# Python sees a Ctrl-C only between two sleeps.
+_SLEEP_NANOSECONDS = 50_000_000
+
+
+def adapters() -> list[Adapter]:
+    """Raises a DeviceError with a clause that says why, if Dawn cannot start."""
+    library = h.declare(dawn_h.exports(), {**h.FUNCTIONS, **dawn_h.FUNCTIONS})
+    instance = _create_instance(library)
+    # Dawn warns of each graphics driver that it cannot use, and of each limit that it lowers.
+    with quiet.c_stderr():
+        found = [raw for backend in _BACKENDS for raw in _enumerate(library, instance, backend)]
+    return [_describe(library, instance, raw) for raw in found]
+
+
+def _enumerate(library: h.Library, instance: int, backend: int) -> list[int]:
+    toggles = dawn_h.toggles(_ADAPTER_TOGGLES)
+    options = dawn_h.AdapterOptions(pointer(toggles.chain), backend=backend)
+    found = (c_void_p * library.wgpu_dawn_enumerate_adapters(instance, options, None, 0))()
+    library.wgpu_dawn_enumerate_adapters(instance, options, found, len(found))
+    return [raw for raw in found if raw]
+
+
+def _create_instance(library: h.Library) -> int:
+    toggles = dawn_h.toggles(_INSTANCE_TOGGLES)
+    features = (c_uint32 * 2)(dawn_h.INSTANCE_TIMED_WAIT, dawn_h.INSTANCE_MANY_DEVICES)
+    descriptor = h.InstanceDescriptor(pointer(toggles.chain), len(features), ctypes.addressof(features))
+    if not (instance := library.wgpuCreateInstance(descriptor)):
+        raise DeviceError("Dawn refused to make an instance")
+    return int(instance)
+
+
+def _describe(library: h.Library, instance: int, raw: int) -> Adapter:
+    adapter = _Adapter.describe(library, instance, raw, h.FEATURES)
+    if "subgroup" in adapter.features and library.wgpuAdapterHasFeature(raw, dawn_h.FEATURE_MATRICES):
+        shapes = _matrix_shapes(library, raw)
+        has_f16 = "shader-f16" in adapter.features
+        adapter.matrices = tuple(shape for shape in shapes if has_f16 or shape.terms != "f16")
+    return adapter
+
+
+def _matrix_shapes(library: h.Library, adapter: int) -> list[MatrixShape]:
+    found = dawn_h.MatrixConfigs(h.Chain(type=dawn_h.STYPE_MATRIX_CONFIGS))
+    library.wgpuAdapterGetInfo(adapter, info := h.AdapterInfo(ctypes.addressof(found)))
+    types = dawn_h.COMPONENT_TYPES
+    shapes = [
+        MatrixShape(types[c.terms], types[c.sums], c.m, c.n, c.k, info.subgroup_max_size)
+        for c in found.configs[: found.count]
+    ]
+    library.wgpuAdapterPropertiesSubgroupMatrixConfigsFreeMembers(found)
+    library.wgpuAdapterInfoFreeMembers(info)
+    return list(dict.fromkeys(shapes))
+
+
+class _Adapter(CAdapter):
+    driver = "dawn"
+
+    def open(self, features: Sequence[str], limits: Mapping[str, int]) -> Driver:
+        return Dawn(self, features, limits)
+
+
+class Dawn(CDriver):
+    """`Encoded.raw` is a list of command buffers, each of which starts a submit of its own but the first."""
+
+    name = f"Dawn, from wgpudawn {dawn_h.VERSION}, through its C API"
+
+    def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
+        self._instance = c_void_p(adapter.instance)
+        self._lost = False
+        self._numbers = count(1)
+        self._cache = ShaderCache(f"{dawn_h.VERSION} {adapter.info} {features} {limits}")
+        # Compiling threads and the garbage collector call Dawn while another thread has the device.
+        codes = [*(adapter.codes[name] for name in features), dawn_h.FEATURE_THREAD_SAFETY]
+        if adapter.matrices and "subgroup" in features:
+            codes.append(dawn_h.FEATURE_MATRICES)
+        on = TOGGLES_ON if adapter.software else TOGGLES_ON + TOGGLES_ON_GPU
+        toggles = dawn_h.toggles(on, TOGGLES_OFF, following=self._cache.descriptor)
+        super().__init__(adapter, codes, limits, pointer(toggles.chain))
+
+    def pipeline(self, shader: Shader, layout: Layout) -> Pipeline:
+        with self._cache.serving(shader):
+            pipeline = super().pipeline(shader, layout)
+            self._require_device()
+        return pipeline
+
+    def encode(self, commands: Commands) -> Encoded:
+        return Encoded([self._finish(self._record(batch)) for batch in _batches(commands)])
+
+    def _run(self, encoder: Reference) -> None:
+        self.submit([Encoded([self._finish(encoder)])])
+
+    def _finish(self, encoder: Reference) -> Reference:
+        made = self.library.wgpuCommandEncoderFinish(encoder, None)
+        return self._own(made, self.library.wgpuCommandBufferRelease)
+
+    def seal(self, encoded: Encoded, preserved: Sequence[GPUBuffer]) -> None:
+        pass
+
+    def sweep(self) -> None:
+        pass
+
+    def submit(self, encoded: Sequence[Encoded]) -> None:
+        self._require_device()
+        submits: list[list[int]] = [[]]
+        for part in encoded:
+            first, *later = part.raw
+            submits[-1].append(first.value)
+            submits += [[buffer.value] for buffer in later]
+        calls = [(self.queue, len(buffers), (c_void_p * len(buffers))(*buffers)) for buffers in submits]
+        # No bytecode runs from the first submit until the count, so a Ctrl-C finds all done or nothing.
+        numbered = zip(starmap(self.library.wgpuQueueSubmit, calls), self._numbers)
+        self._submissions.extend(map(itemgetter(1), numbered))
+        self._check()
+
+    def finish(self) -> None:
+        super().finish()
+        # Dawn keeps freed heaps for reuse, and can give one back only after a further submit.
+        if self.library.wgpu_dawn_reduce_memory_usage(self.device):
+            self.drain()
+            self.library.wgpu_dawn_reduce_memory_usage(self.device)
+
+    def _note_loss(self, *arguments: object) -> None:
+        self._lost = True
+
+    def _require_device(self) -> None:
+        """A lost device ignores every call, and reports no error."""
+        if self._lost:
+            raise explain("The device is lost.")
+
+    def _poll(self) -> None:
+        self.library.wgpuInstanceProcessEvents(self._instance)
+
+    def _sleep(self, request: MapRequest) -> None:
+        self.library.wgpuInstanceWaitAny(
+            self._instance, 1, dawn_h.WaitInfo(request.future), _SLEEP_NANOSECONDS
+        )
+        self._poll()
+
+    def _tick(self) -> float:
+        return 1.0
+
+
+def _batches(commands: Commands) -> list[Commands]:
+    before, launches, after, clears = commands
+    batches = []
+    size = FIRST_BATCH
+    while len(launches) >= 2 * size:
+        batches.append(Commands(before, launches[:size]))
+        before = ()
+        launches = launches[size:]
+        size *= BATCH_GROWTH
+    return [*batches, Commands(before, launches, after, clears)]

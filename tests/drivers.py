@@ -1,0 +1,51 @@
+"""Fixtures for what needs Dawn or matrix units, and a plain report of the tests that found none."""
+
+import os
+
+import pytest
+
+from etwgpu.errors import DeviceError
+from etwgpu.runtime.gpu.device import adapters, get_device
+
+DID_NOT_RUN = "Did not run: "
+
+
+def did_not_run(reason):
+    """Skips the test. With ETWGPU_TEST_ALL=1, as in CI, it fails instead."""
+    if os.environ.get("ETWGPU_TEST_ALL") == "1":
+        pytest.fail(DID_NOT_RUN + reason, pytrace=False)
+    pytest.skip(DID_NOT_RUN + reason)
+
+
+@pytest.fixture(scope="session")
+def dawn_device():
+    """The usual adapter, opened on Dawn whatever ETWGPU_DRIVER says."""
+    try:
+        return get_device(driver="dawn")
+    except DeviceError as error:
+        did_not_run(str(error))
+
+
+@pytest.fixture(scope="session")
+def matrix_device(dawn_device):
+    """A device with matrix units: the usual one if it has them, or else the best that does."""
+    if dawn_device.target.matrices:
+        return dawn_device
+    for index, adapter in enumerate(adapters("dawn")):
+        if adapter.matrices and (device := get_device(index, driver="dawn")).target.matrices:
+            return device
+    did_not_run("No adapter has matrix units. Mesa 26's lavapipe does, and scripts/test gets it on Linux.")
+
+
+def pytest_terminal_summary(terminalreporter):
+    """Names those tests, since a count of skips would hide them."""
+    missed = {}
+    for report in terminalreporter.stats.get("skipped", []):
+        _, found, reason = report.longrepr[2].partition(DID_NOT_RUN)
+        if found:
+            missed.setdefault(reason, []).append(report.nodeid.partition("[")[0])
+    for reason, names in missed.items():
+        terminalreporter.section(f"{len(names)} tests did not run", red=True)
+        terminalreporter.line(reason)
+        for name in sorted(set(names)):
+            terminalreporter.line(f"  {name} ({names.count(name)})")
