@@ -7,18 +7,19 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from benchmarks.table import MODELS, PEERS, best_ms
+from benchmarks.summary import MODELS, PEERS, best_ms
 
 SERIES = [
-    ("etwgpu", ("etwgpu",), "#1f6feb"),
+    ("etwgpu on Dawn", ("dawn",), "#1f6feb"),
+    ("etwgpu on wgpu", ("wgpu", "etwgpu"), "#8cb8f7"),
+    ("PyTorch, CUDA graphs", PEERS["vs graphs"], "#57606a"),
     ("ONNX Runtime WebGPU, best mode", PEERS["vs ORT"], "#e08a1e"),
-    ("PyTorch CUDA eager", PEERS["vs PyTorch"], "#8c959f"),
 ]
 LABELS = 160
 PANEL = 340
 BARS = 250
 BAR = 13
-ROW = 54
+ROW = 68
 TOP = 96
 
 
@@ -31,8 +32,11 @@ def box(x: float, y: float, width: float, height: float, colour: str) -> str:
 
 
 def draw(report: dict[str, Any]) -> str:
-    panels = report["results"]
-    models = list(next(iter(panels.values())))
+    # Int8 has no peer.
+    panels = {precision: rows for precision, rows in report["results"].items() if precision != "int8"}
+    models = [model for model in MODELS if any(model in rows for rows in panels.values())]
+    measured = {runner for rows in panels.values() for row in rows.values() for runner in row}
+    series = [(title, runners, colour) for title, runners, colour in SERIES if measured & set(runners)]
     width = LABELS + PANEL * max(2, len(panels))
     height = TOP + ROW * len(models)
     parts = [
@@ -41,16 +45,18 @@ def draw(report: dict[str, Any]) -> str:
         text(12, 42, f"{report['adapter']}. Each group is scaled to its slowest bar.", 'fill="#57606a"'),
     ]
     left = 12.0
-    for title, _, colour in SERIES:
+    for title, _, colour in series:
         parts += [box(left, 53, 11, 11, colour), text(left + 16, 63, title)]
         left += 40 + 6.5 * len(title)
     for index, model in enumerate(models):
-        parts.append(text(LABELS - 10, TOP + index * ROW + 24, MODELS[model], 'text-anchor="end"'))
+        parts.append(
+            text(LABELS - 10, TOP + index * ROW + 7 * len(series) + 4, MODELS[model], 'text-anchor="end"')
+        )
     for panel, (precision, rows) in enumerate(panels.items()):
         left = LABELS + panel * PANEL
         parts.append(text(left, TOP - 8, precision, 'font-weight="bold"'))
         for index, model in enumerate(models):
-            times = [(best_ms(rows[model], *runners), colour) for _, runners, colour in SERIES]
+            times = [(best_ms(rows.get(model, {}), *runners), colour) for _, runners, colour in series]
             times = [(ms, colour) for ms, colour in times if not math.isnan(ms)]
             for slot, (ms, colour) in enumerate(times):
                 top = TOP + index * ROW + slot * (BAR + 1)

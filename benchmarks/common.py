@@ -1,7 +1,9 @@
 """What every benchmark needs: a clock, an error measure, processes and printing."""
 
 import argparse
+import importlib
 import json
+import math
 import multiprocessing
 import os
 import signal
@@ -16,6 +18,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 T = TypeVar("T")
+Array = np.ndarray[Any, Any]
+Call = Callable[[Array], Array]
 
 # A GPU device does not survive fork.
 SPAWN = multiprocessing.get_context("spawn")
@@ -28,6 +32,11 @@ def parser(doc: str | None) -> argparse.ArgumentParser:
     return options
 
 
+def add_cache_options(options: argparse.ArgumentParser) -> None:
+    options.add_argument("--prepare", action="store_true", help="only fill the cache of exported files")
+    options.add_argument("--jobs", type=int, help="exports at once (default: as cores and memory allow)")
+
+
 def save(results: object, path: Path | None) -> None:
     if path:
         path.write_text(json.dumps(results, indent=1) + "\n")
@@ -37,19 +46,48 @@ def note(text: str) -> None:
     print(text, file=sys.stderr, flush=True)
 
 
+def reason(error: BaseException) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:400]
+
+
+def figure(value: float, form: str) -> str:
+    return "-" if math.isnan(value) else form.format(value)
+
+
 def elapsed_ms(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
     return (time.perf_counter() - start) * 1e3
 
 
+def warm_up(call: Callable[[], object], ms: float) -> None:
+    spent = 0.0
+    while spent < ms:
+        spent += elapsed_ms(call)
+
+
 def median_ms(call: Callable[[], object], calls: int = 30) -> float:
     """The median time of `call`, after a warm-up long enough for an idle GPU to raise its clocks."""
     call()
-    warm = 0.0
-    while warm < 400:
-        warm += elapsed_ms(call)
+    warm_up(call, 400)
     return statistics.median(elapsed_ms(call) for _ in range(calls))
+
+
+def turn_ms(call: Callable[[], object], calls: int) -> float:
+    """The median time of `call` on a GPU that was just busy. A short one is repeated more often."""
+    call()
+    warm_up(call, 20)
+    times = [elapsed_ms(call) for _ in range(calls)]
+    while sum(times) < 30:
+        times.append(elapsed_ms(call))
+    return statistics.median(times)
+
+
+def load_reference(path: Path) -> tuple[list[Array], Array]:
+    """The inputs, and the output in f32 eager."""
+    with np.load(path) as arrays:
+        *inputs, output = arrays.values()
+    return inputs, output
 
 
 def relative_error(got: Any, want: Any) -> float:
@@ -60,10 +98,11 @@ def relative_error(got: Any, want: Any) -> float:
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
-def verified(got: Any, want: Any, tolerance: float = 1e-4) -> None:
-    """A time counts only if the answer is right."""
+def verified(got: Any, want: Any, tolerance: float = 1e-4) -> float:
+    """The error, if it is within `tolerance`. A time counts only if the answer is right."""
     if not (error := relative_error(got, want)) <= tolerance:
         raise RuntimeError(f"the result is wrong: its relative error is {error:.1e}")
+    return error
 
 
 def adapter_name() -> str:
@@ -99,6 +138,10 @@ class Worker:
         self.pool = ProcessPoolExecutor(1, SPAWN)
         self.pid = self.pool.submit(os.getpid)
 
+    def preload(self, *modules: str) -> None:
+        """Starts to import these, and does not wait."""
+        self.pool.submit(_import, modules)
+
     def __call__(self, function: Callable[..., T], *args: object) -> T:
         try:
             return self.pool.submit(function, *args).result(self.timeout)
@@ -109,6 +152,11 @@ class Worker:
             self.pool.shutdown()
             self._start()
             raise
+
+
+def _import(modules: Sequence[str]) -> None:
+    for module in modules:
+        importlib.import_module(module)
 
 
 def in_new_process(function: Callable[..., T], *args: object) -> T:

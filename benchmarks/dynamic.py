@@ -10,7 +10,7 @@ import numpy as np
 import etwgpu
 from benchmarks import common
 from benchmarks.files import File, prepare
-from benchmarks.table import MODELS
+from benchmarks.summary import MODELS
 
 DEFAULT = ["mobilenetv2", "resnet50", "resnet50-b32", "minilm", "bert"]
 

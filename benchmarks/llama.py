@@ -9,6 +9,7 @@ import torch
 import transformers
 from onnx import TensorProto, helper, numpy_helper
 
+from benchmarks.files import File
 from etwgpu import exporter
 from etwgpu.llm import huggingface
 
@@ -52,20 +53,21 @@ def build(settings: Any) -> Any:
     return model.eval()
 
 
-@torch.no_grad()
-def write(path: Path, small: bool) -> None:
-    """By its name: `PRECISION-CONTEXT.pte`, `PRECISION.onnx`, or eager's logits as `.npy`."""
-    model = build(config(small))
-    precision, _, context = path.stem.partition("-")
-    if path.suffix == ".pte":
-        huggingface.export(model, int(context), "int4", precision).save(path)
+def write(file: File, path: Path) -> None:
+    """A .pte's model is named `llama-CONTEXT`. The `npz` has the prompt, and eager's last two logits."""
+    model = build(config(file.small))
+    if file.kind == "pte":
+        context = int(file.model.removeprefix("llama-"))
+        huggingface.export(model, context, "int4", file.precision).save(path)
         return
-    ids = torch.from_numpy(prompt(small))
+    ids = torch.from_numpy(prompt(file.small))
     quantized = exporter.trace(model, (ids,), {"use_cache": False, "logits_to_keep": 2}, quantize="int4")
-    if path.suffix == ".npy":
-        np.save(path, quantized.module()(ids, use_cache=False, logits_to_keep=2).logits[0].numpy())
+    if file.kind == "npz":
+        logits = quantized.module()(ids, use_cache=False, logits_to_keep=2).logits[0]
+        np.savez(path, x=ids.numpy(), y=logits.numpy())
     else:
-        onnx.save(_fused(model, quantized.state_dict, np.float16 if precision == "f16" else np.float32), path)
+        dtype = np.float16 if file.precision == "f16" else np.float32
+        onnx.save(_fused(model, quantized.state_dict, dtype), path)
 
 
 def _fused(model: Any, weights: dict[str, torch.Tensor], dtype: Any) -> onnx.ModelProto:

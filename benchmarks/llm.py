@@ -1,33 +1,58 @@
 """Llama 3.2 1B's shape in int4, at 512 tokens of context, beside ONNX Runtime's WebGPU provider."""
 
-import importlib
 import itertools
+import math
 import resource
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import common
-from benchmarks.files import CACHE
+from benchmarks import common, drivers
+from benchmarks.files import File, prepare
 from benchmarks.runners import TOLERANCE, ort_device, ort_session
 
-FILES = ("eager.npy", "f32-1024.pte", "f32-8192.pte", "f16-1024.pte", "f32.onnx", "f16.onnx")
 Figures = dict[str, float]
 
 
-def ours(path: Path, ids: np.ndarray, calls: int) -> Figures:
+class Variant(NamedTuple):
+    runner: str
+    precision: str
+    context: int
+
+    def file(self, small: bool) -> File:
+        kind = "pte" if self.runner == "etwgpu" else "onnx"
+        return File(f"llama-{self.context}", kind, self.precision, small, "llama")
+
+
+VARIANTS = (
+    Variant("etwgpu", "f32", 1024),
+    Variant("etwgpu", "f32", 8192),
+    Variant("etwgpu", "f16", 1024),
+    Variant("ort", "f32", 1024),
+    Variant("ort", "f16", 1024),
+)
+
+
+def reference(small: bool) -> File:
+    return File("llama", "npz", small=small, recipe="llama")
+
+
+def all_files(small: bool, variants: tuple[Variant, ...] = VARIANTS) -> list[File]:
+    return [*(variant.file(small) for variant in variants), reference(small)]
+
+
+def ours(file: File, calls: int, driver: str) -> Figures:
     import etwgpu
     from etwgpu import profiler
     from etwgpu.llm.decoder import Decoder, Sampling
 
+    drivers.use(driver)
+    (ids,), expected = common.load_reference(reference(file.small).path)
     count = ids.shape[1] - 1
-    expected = np.load(path.with_name("eager.npy"))
     calls_ = (ids[:, :count], np.arange(count)), (ids[:, count:], np.array([count]))
-    with etwgpu.load(path) as program:
+    with etwgpu.load(file.path) as program:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
         error = max(
             common.relative_error(program(*call)[0], logits) for call, logits in zip(calls_, expected)
@@ -37,14 +62,13 @@ def ours(path: Path, ids: np.ndarray, calls: int) -> Figures:
         plan = program.method().sole_executable.plan
         if stats.cpu_ops:
             raise RuntimeError(f"ops ran on the CPU: {stats.cpu_ops}")
-        weights = path.stat().st_size
+        weights = file.path.stat().st_size
         cache = sum(buffer.nbytes for buffer in plan.buffers if buffer.kind == "state")
         decoder = Decoder(program)
         rates = []
         for sampling in (Sampling(), Sampling(0.8, 50, 0.9, 0)):
-            for _ in range(
-                1 + calls // 3
-            ):  # Only the last counts. The GPU needs the others to raise its clocks.
+            # Only the last counts. The GPU needs the others to raise its clocks.
+            for _ in range(1 + calls // 3):
                 moments = [time.perf_counter() for _ in decoder.generate(ids[0], sampling, 2 * calls + 1)]
             rates.append(1 / np.median([b - a for a, b in itertools.pairwise(moments)]))
         limit = profiler.ceilings(program.device).bytes_per_second / weights
@@ -61,14 +85,14 @@ def ours(path: Path, ids: np.ndarray, calls: int) -> Figures:
     }
 
 
-def peer(path: Path, ids: np.ndarray, calls: int) -> Figures:
+def peer(file: File, calls: int) -> Figures:
     """The cache stays on the GPU. Decode takes the better of plain calls and graph capture."""
-    session, captured = ort_session(path), ort_session(path, capture=True)
+    session, captured = ort_session(file.path), ort_session(file.path, capture=True)
     import onnxruntime as ort
 
+    (ids,), expected = common.load_reference(reference(file.small).path)
     count = ids.shape[1] - 1
-    expected = np.load(path.with_name("eager.npy"))
-    dtype = path.stem.replace("f", "float")
+    dtype = file.precision.replace("f", "float")
     memory = ort_device().memory_info(ort.OrtDeviceMemoryType.DEFAULT)
 
     def on_gpu(shape: Any, dtype: Any) -> Any:
@@ -123,40 +147,46 @@ COLUMNS = {
 }
 
 
-def _llama(function: str, *args: Any) -> Any:
-    """Only other processes import torch. A child starts from its parent's peak of memory."""
-    return getattr(importlib.import_module("benchmarks.llama"), function)(*args)
+def measure(variant: Variant, runner: str, small: bool) -> tuple[str, Figures]:
+    """A row's title, and its figures unless it failed. Each has a process, for its own peak of memory."""
+    calls = 2 if small else 30
+    try:
+        if runner == "ort":
+            title = f"ORT WebGPU {variant.precision}"
+            figures = common.in_new_process(peer, variant.file(small), calls)
+        else:
+            title = f"etwgpu on {runner}, {variant.precision}, cache {variant.context}"
+            figures = common.in_new_process(ours, variant.file(small), calls, runner)
+    except Exception as error:
+        common.note(f"{title} failed: {common.reason(error)}")
+        return f"{title}: failed", {}
+    common.note(f"{title}: " + ", ".join(f"{name} {value:.4g}" for name, value in figures.items()))
+    return title, figures
 
 
 def main() -> None:
     options = common.parser(__doc__)
-    options.add_argument("--prepare", action="store_true", help="only fill the cache of exported files")
-    options.add_argument("--jobs", type=int, default=1, help="exports at once, at about 10 GB each")
+    options.add_argument("--runners", nargs="+", choices=("etwgpu", "ort"), default=["etwgpu", "ort"])
+    options.add_argument("--precisions", nargs="+", choices=("f32", "f16"), default=["f32", "f16"])
+    drivers.add_option(options)
+    common.add_cache_options(options)
     args = options.parse_args()
-    folder = CACHE / ("llama-small" if args.small else "llama")
-    folder.mkdir(parents=True, exist_ok=True)
-    with ProcessPoolExecutor(args.jobs, common.SPAWN, max_tasks_per_child=1) as pool:
-        jobs = [
-            pool.submit(_llama, "write", folder / n, args.small) for n in FILES if not (folder / n).exists()
-        ]
-        ids, *_ = (job.result() for job in [pool.submit(_llama, "prompt", args.small), *jobs])
+    variants = tuple(
+        each for each in VARIANTS if each.runner in args.runners and each.precision in args.precisions
+    )
+    ready = prepare(all_files(args.small, variants), args.jobs)
+    if args.prepare:
+        sys.exit(not ready)
+    runners = {"etwgpu": drivers.installed(args.drivers), "ort": ["ort"]}
     rows = []
     right = True
-    for path in () if args.prepare else (folder / name for name in FILES[1:]):
-        precision, _, context = path.stem.partition("-")
-        try:
-            figures = common.in_new_process(ours if context else peer, path, ids, 2 if args.small else 30)
-        except Exception as error:
-            common.note(f"{path.name} failed: {error}")
-            figures = {}
-        common.note(f"{path.name}: " + ", ".join(f"{k} {v:.4g}" for k, v in figures.items()))
-        right &= not context or figures.get("error", np.inf) <= TOLERANCE[precision]
-        title = f"etwgpu {precision}, cache {context}" if context else f"ORT WebGPU {precision}"
-        rows.append(
-            [title, *(form.format(figures[k]) if k in figures else "-" for k, (_, form) in COLUMNS.items())]
-        )
-    if rows:
-        common.report(["Tokens/s", *(title for title, _ in COLUMNS.values())], rows, args.json)
+    for variant in variants:
+        for runner in runners[variant.runner]:
+            title, figures = measure(variant, runner, args.small)
+            right &= runner == "ort" or figures.get("error", math.inf) <= TOLERANCE[variant.precision]
+            cells = [common.figure(figures.get(name, math.nan), form) for name, (_, form) in COLUMNS.items()]
+            rows.append([title, *cells])
+    common.report(["Tokens/s", *(title for title, _ in COLUMNS.values())], rows, args.json)
     sys.exit(not right)
 
 

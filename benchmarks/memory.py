@@ -5,7 +5,7 @@ import numpy as np
 import etwgpu
 from benchmarks import common
 from benchmarks.files import File, prepare
-from benchmarks.table import MODELS
+from benchmarks.summary import MODELS
 
 
 def measure(model: str, small: bool) -> list[str]:

@@ -39,7 +39,8 @@ def cnn(name: str, batch: int, small: bool, attention: str) -> Case:
     import timm
 
     side = 64 if small else 224
-    return timm.create_model(name), torch.randn(min(batch, 2) if small else batch, 3, side, side)
+    depth = {"layers": (1, 1, 1, 1)} if small and name == "resnet50" else {}
+    return timm.create_model(name, **depth), torch.randn(min(batch, 2) if small else batch, 3, side, side)
 
 
 def vit(small: bool, attention: str) -> Case:
@@ -95,6 +96,15 @@ def stack(layers: int, small: bool, attention: str) -> Case:
     )
 
 
+class AddOne(nn.Module):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+
+def one_op(small: bool, attention: str) -> Case:
+    return AddOne(), torch.randn(256)
+
+
 BUILDERS: dict[str, Callable[[bool, str], Case]] = {
     "mobilenetv2": partial(cnn, "mobilenetv2_100", 1),
     "resnet50": partial(cnn, "resnet50", 1),
@@ -103,6 +113,7 @@ BUILDERS: dict[str, Callable[[bool, str], Case]] = {
     "minilm": partial(bert, 384, 6, (1, 128)),
     "bert": partial(bert, 768, 12, (8, 512)),
     "whisper": whisper,
+    "one-op": one_op,
     "stack20": partial(stack, 20),
     "stack200": partial(stack, 200),
 }

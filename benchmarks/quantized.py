@@ -1,70 +1,86 @@
 """Int8 ResNet-50 against our own f32, and the int4 GEMV against the copy bandwidth."""
 
-import timm
-import torch
+import statistics
+import sys
+from functools import partial
+
+import numpy as np
 
 import etwgpu
-from benchmarks import common
-from etwgpu import exporter, profiler
-from etwgpu.runtime.gpu.device import get_device
+from benchmarks import common, drivers, sizes
+from benchmarks.files import QUANTIZED, File, prepare
+from benchmarks.runners import TOLERANCE
+from etwgpu import profiler
+
+MEASURES = (
+    "ResNet-50 b32 in f32, ms",
+    "ResNet-50 b32 in int8, ms",
+    "int8 speed over f32",
+    "Int4 GEMV 16384x2048, GB/s",
+    "Its share of the copy bandwidth",
+)
 
 
-def resnet_ms(small: bool) -> list[float]:
+def programs(small: bool) -> tuple[File, File, File]:
+    return (
+        File("resnet50-b32", "pte", "f32", small),
+        File("resnet50-b32", "pte", "int8", small),
+        File("gemv", "pte", "f32-int4", small, "operators"),
+    )
+
+
+def all_files(small: bool) -> list[File]:
+    return [*programs(small), *(file.reference for file in programs(small))]
+
+
+def resnet_ms(plain_file: File, int8_file: File) -> list[float]:
     """The time of a call in f32 and in int8."""
-    model = timm.create_model("resnet10t" if small else "resnet50", zero_init_last=False)
-    x = torch.randn(2, 3, 32, 32) if small else torch.randn(32, 3, 224, 224)
-    for layer in model.modules():  # Random weights stay in range only under the data's own statistics.
-        layer.momentum = 1.0
-    model(x[:4])
-    model.eval()
-    times = []
-    for options in ({}, {"quantize": "int8", "calibration": [x]}):
-        exported = exporter.trace(model, x, **options)
-        with etwgpu.load(etwgpu.export(exported).buffer) as program:
-            # One step of difference in an early layer spreads through all the others.
-            common.verified(program(x), exported.module()(x), 0.1 if options else 1e-4)
-            times.append(common.median_ms(lambda: program(x.numpy()), 2 if small else 30))
-    return times
+    (x,), y = common.load_reference(plain_file.reference.path)
+    with etwgpu.load(plain_file.path) as plain, etwgpu.load(int8_file.path) as int8:
+        common.verified(plain(x), y)
+        common.verified(int8(x), np.load(int8_file.path.with_name(QUANTIZED)), TOLERANCE["int8"])
+        common.warm_up(partial(plain, x), 300)
+        calls = 1 if plain_file.small else 6
+        rounds = [[common.turn_ms(partial(each, x), calls) for each in (plain, int8)] for _ in range(5)]
+    return [statistics.median(times) for times in zip(*rounds)]
 
 
-def gemv_bytes_per_second(rows: int, columns: int, matrices: int, length: int) -> float:
-    """Of a chain of products, launch gaps included. Its matrices together are more than a cache holds."""
-    layers = torch.nn.ModuleList(torch.nn.Linear(columns, rows, bias=False) for _ in range(matrices))
-    for layer in layers:
-        layer.weight *= 3**0.5
-
-    class Chain(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.layers = layers
-
-        def forward(self, x: torch.Tensor) -> torch.Tensor:
-            for n in range(length):
-                x = self.layers[n % matrices](x[:, -columns:])
-            return x
-
-    exported = exporter.trace(Chain(), x := torch.randn(1, columns), quantize="int4")
-    with etwgpu.load(etwgpu.export(exported).buffer) as program:
-        common.verified(program(x), exported.module()(x))
-        ms = common.median_ms(lambda: list(program.map([x.numpy()] * 10)), 10) / 10
-    return length * rows * columns * (1 / 2 + 2 / 32) / ms * 1e3
+def gemv_bytes_per_second(file: File) -> float:
+    """Of a chain of products, launch gaps included."""
+    (x,), _ = common.load_reference(file.reference.path)
+    with etwgpu.load(file.path) as program:
+        common.verified(program(x), np.load(file.path.with_name(QUANTIZED)))
+        ms = common.median_ms(lambda: list(program.map([x] * 10)), 10) / 10
+    size = sizes.chain(file.small)
+    return size.length * size.rows * size.columns * (1 / 2 + 2 / 32) / ms * 1e3
 
 
-@torch.no_grad()
-def main() -> None:
-    args = common.parser(__doc__).parse_args()
-    torch.manual_seed(0)
-    plain, int8 = resnet_ms(args.small)
-    speed = gemv_bytes_per_second(*((256, 64, 2, 4) if args.small else (16384, 2048, 8, 64)))
-    copy = profiler.ceilings(get_device()).bytes_per_second
-    rows = [
-        ["ResNet-50 b32 in f32, ms", f"{plain:.2f}"],
-        ["ResNet-50 b32 in int8, ms", f"{int8:.2f}"],
-        ["int8 speed over f32", f"{plain / int8:.2f}x"],
-        ["Int4 GEMV 16384x2048, GB/s", f"{speed / 1e9:.4g}"],
-        ["Its share of the copy bandwidth", f"{speed / copy:.0%}"],
+def measure(driver: str, small: bool) -> list[str]:
+    device = drivers.use(driver)
+    plain_file, int8_file, gemv_file = programs(small)
+    plain, int8 = resnet_ms(plain_file, int8_file)
+    speed = gemv_bytes_per_second(gemv_file)
+    copy = profiler.ceilings(device).bytes_per_second
+    return [
+        f"{plain:.2f}",
+        f"{int8:.2f}",
+        f"{plain / int8:.2f}x",
+        f"{speed / 1e9:.4g}",
+        f"{speed / copy:.0%}",
     ]
-    common.report(["Measure", "Value"], rows, args.json)
+
+
+def main() -> None:
+    options = common.parser(__doc__)
+    drivers.add_option(options)
+    common.add_cache_options(options)
+    args = options.parse_args()
+    ready = prepare(all_files(args.small), args.jobs)
+    if args.prepare or not ready:
+        sys.exit(not ready)
+    names = drivers.installed(args.drivers)
+    columns = [common.in_new_process(measure, driver, args.small) for driver in names]
+    common.report(["Measure", *names], list(zip(MEASURES, *columns)), args.json)
 
 
 if __name__ == "__main__":

@@ -5,26 +5,28 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks.common import median_ms, relative_error
-from benchmarks.files import FUSED
+from benchmarks import common, drivers
+from benchmarks.common import Array, Call
+from benchmarks.files import FUSED, QUANTIZED
 
-Array = np.ndarray[Any, Any]
-Call = Callable[[Array], Array]
-TOLERANCE = {"f32": 1e-4, "f16": 1e-2}
+# Int8 is held against the quantized model in eager. One step of difference in an early layer spreads.
+TOLERANCE = {"f32": 1e-4, "f16": 1e-2, "int8": 0.1}
 
 
 @contextmanager
-def etwgpu_runner(path: Path, precision: str, x: Array, y: Array) -> Iterator[Call]:
+def etwgpu_runner(path: Path, precision: str, x: Array, y: Array, driver: str) -> Iterator[Call]:
     import etwgpu
 
+    drivers.use(driver)
     with etwgpu.load(path) as program:
-        yield program
+        program(np.zeros_like(x))
         if program.stats.cpu_ops:
             raise RuntimeError(f"ops ran on the CPU: {program.stats.cpu_ops}")
+        yield program
 
 
 @cache
@@ -81,46 +83,81 @@ def ort_runner(path: Path, precision: str, x: Array, y: Array, capture: bool = F
     yield call
 
 
-@contextmanager
-def torch_runner(path: Path, precision: str, x: Array, y: Array) -> Iterator[Call]:
+def torch_runner(
+    path: Path, precision: str, x: Array, y: Array, graphed: bool = False
+) -> AbstractContextManager[Call]:
+    from benchmarks import cuda
+
+    return cuda.runner(path, precision, x, y, graphed)
+
+
+def has_cuda() -> bool:
     import torch
 
-    from benchmarks.models import Half
-
-    if not torch.cuda.is_available():
-        raise RuntimeError("no CUDA device")
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    model = torch.load(path, weights_only=False).cuda()
-    model = Half(model) if precision == "f16" else model
-    with torch.inference_mode():
-        yield lambda x: model(torch.from_numpy(x).cuda()).cpu().numpy()
+    return torch.cuda.is_available()
 
 
 # By name: the kind of file that a runner loads, and how.
 RUNNERS: dict[str, tuple[str, Callable[[Path, str, Array, Array], AbstractContextManager[Call]]]] = {
-    "etwgpu": ("pte", etwgpu_runner),
+    "wgpu": ("pte", partial(etwgpu_runner, driver="wgpu")),
+    "dawn": ("pte", partial(etwgpu_runner, driver="dawn")),
     "ort": ("onnx", ort_runner),
     "ort-capture": ("onnx", partial(ort_runner, capture=True)),
     "ort-fused": ("onnx", lambda path, *rest: ort_runner(path.with_name(FUSED), *rest, capture=True)),
     "torch": ("pt", torch_runner),
+    "cuda-graph": ("pt", partial(torch_runner, graphed=True)),
 }
 
 
-_open: list[tuple[ExitStack, Call, Array, Array]] = []
+class Loaded(NamedTuple):
+    resources: ExitStack
+    call: Call
+    x: Array
+    y: Array
+    quantized_y: Array | None
+
+
+# This process's models, by runner.
+_loaded: dict[str, Loaded] = {}
 
 
 def start(runner: str, path: Path, reference: Path, precision: str) -> None:
-    """Loads and compiles a model in this process, for `measure`."""
-    x, y = np.load(reference).values()
+    """Loads and compiles a model in this process, until `finish`."""
+    (x,), y = common.load_reference(reference)
+    quantized_y = np.load(path.with_name(QUANTIZED)) if precision == "int8" else None
     with ExitStack() as stack:
         call = stack.enter_context(RUNNERS[runner][1](path, precision, x, y))
-        # Another input comes first, so that a runner which replays its first result is caught.
-        call(np.zeros_like(x))
-        _open.append((stack.pop_all(), call, x, y))
+        call(x)
+        _loaded[runner] = Loaded(stack.pop_all(), call, x, y, quantized_y)
 
 
-def measure(calls: int) -> dict[str, float]:
-    """The median time of a call, and the error of one more call against f32 eager on the CPU."""
-    stack, call, x, y = _open.pop()
-    with stack:
-        return {"ms": median_ms(lambda: call(x), calls), "error": relative_error(call(x), y)}
+def loaded(runner: str) -> Loaded:
+    if runner not in _loaded:
+        raise RuntimeError("its process was lost to another runner's failure")
+    return _loaded[runner]
+
+
+def warm_up(runner: str, ms: float) -> None:
+    model = loaded(runner)
+    common.warm_up(partial(model.call, model.x), ms)
+
+
+def take_turn(runner: str, calls: int) -> float:
+    model = loaded(runner)
+    return common.turn_ms(partial(model.call, model.x), calls)
+
+
+def finish(runner: str) -> dict[str, float]:
+    """The error of one more call against f32 eager on the CPU, and against the quantized model."""
+    model = loaded(runner)
+    del _loaded[runner]
+    with model.resources:
+        # Another input must give another result, so that a runner which only repeats one is caught.
+        other = np.array(model.call(np.zeros_like(model.x)))
+        result = model.call(model.x)
+        if np.array_equal(result, other):
+            raise RuntimeError("the result is wrong: it does not depend on the input")
+        errors = {"error": common.relative_error(result, model.y)}
+        if model.quantized_y is not None:
+            errors["quantized_error"] = common.relative_error(result, model.quantized_y)
+    return errors

@@ -1,85 +1,141 @@
 """From a new process to the first result, imports included, against ONNX Runtime and against depth."""
 
+import itertools
 import os
 import statistics
 import subprocess
 import sys
-from pathlib import Path
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from benchmarks import common
-from benchmarks.files import File, prepare
-from benchmarks.runners import RUNNERS
+from benchmarks import common, drivers
+from benchmarks.drivers import DRIVERS
+from benchmarks.files import ROOT, File, prepare
+from benchmarks.runners import RUNNERS, TOLERANCE
 
-# Ours, NVIDIA's and Mesa's.
+# Ours, which holds the plans and Dawn's blobs, then NVIDIA's and Mesa's.
 NO_CACHES = {"ETWGPU_CACHE": "off", "__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
-DEPTHS = ("stack20", "stack200")
+MODELS = {"resnet50": "ResNet-50", "stack20": "20 layers", "stack200": "200 layers"}
+PRECISIONS = ("f32", "f16")
 # A process of multiprocessing would have imported much of what etwgpu needs, before the clock starts.
 PROCESS = """
 import sys, time
 import numpy as np
 
-path, reference = sys.argv[1:]
+path, reference, runner, tolerance = sys.argv[1:]
 x, y = np.load(reference).values()
 {untimed}
 began = time.perf_counter()
 {timed}
 print((time.perf_counter() - began) * 1e3)
 
-from benchmarks.common import verified
-verified(result, y)
+from benchmarks import common, drivers
+common.verified(result, y, float(tolerance))
+if runner in drivers.DRIVERS:
+    drivers.use(runner)
 """
+OPEN_DEVICE = "from etwgpu.runtime.device import get_device; get_device()"
 OURS = "import etwgpu; program = etwgpu.load(path); result = program(x)"
-# By name: the runner whose file it takes, what comes before the clock starts, and what is timed.
-CASES = {
-    "etwgpu": ("etwgpu", "", OURS),
-    "ort": (
-        "ort",
-        "from benchmarks.runners import ort_session",
-        "session = ort_session(path); result = session.run(None, {'x': x})[0]",
-    ),
-    "open": ("etwgpu", "from etwgpu.runtime.device import get_device; get_device()", OURS),
-}
+IMPORT_ORT = "from benchmarks.runners import ort_session"
+ORT = "session = ort_session(path); result = session.run(None, {'x': x})[0]"
 
 
-def files(model: str, case: str, small: bool) -> list[File]:
-    return [File(model, kind, small=small) for kind in (RUNNERS[CASES[case][0]][0], "npz")]
+class Case(NamedTuple):
+    model: str
+    precision: str
+    runner: str
+    small: bool
+
+    @property
+    def files(self) -> tuple[File, File]:
+        program = File(self.model, RUNNERS[self.runner][0], self.precision, self.small)
+        return program, program.reference
+
+    @property
+    def device_is_open(self) -> bool:
+        """The stacks show what depth costs, so they leave out what every model costs."""
+        return self.model.startswith("stack")
+
+    @property
+    def title(self) -> str:
+        runner = f"etwgpu on {self.runner}" if self.runner in DRIVERS else self.runner
+        title = f"{MODELS[self.model]}, {self.precision}, {runner}"
+        return f"{title}, device already open" if self.device_is_open else title
+
+    @property
+    def script(self) -> str:
+        if self.runner == "ort":
+            return PROCESS.format(untimed=IMPORT_ORT, timed=ORT)
+        return PROCESS.format(untimed=OPEN_DEVICE if self.device_is_open else "", timed=OURS)
 
 
-def first_result(model: str, case: str, small: bool, warm: bool) -> float:
+def applies(case: Case) -> bool:
+    if case.runner == "ort":
+        return case.model == "resnet50" and case.precision == "f32"
+    return case.model == "resnet50" or case.precision == "f32"
+
+
+def layout(
+    models: Sequence[str], precisions: Sequence[str], runners: Sequence[str], small: bool
+) -> list[Case]:
+    cases = (Case(*choice, small) for choice in itertools.product(models, precisions, runners))
+    return list(filter(applies, cases))
+
+
+def all_files(small: bool) -> list[File]:
+    return [file for case in layout(list(MODELS), PRECISIONS, ["wgpu", "ort"], small) for file in case.files]
+
+
+def first_result(case: Case, warm: bool) -> float:
     """In milliseconds."""
-    _, untimed, timed = CASES[case]
-    paths = [str(file.path) for file in files(model, case, small)]
     environment = os.environ | ({} if warm else NO_CACHES)
     if warm:
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
-    command = [sys.executable, "-c", PROCESS.format(untimed=untimed, timed=timed), *paths]
-    done = subprocess.run(
-        command, cwd=Path(__file__).parents[1], env=environment, stdout=subprocess.PIPE, text=True, check=True
-    )
+    if case.runner in DRIVERS:
+        environment["ETWGPU_DRIVER"] = case.runner
+    arguments = [*(str(file.path) for file in case.files), case.runner, str(TOLERANCE[case.precision])]
+    command = [sys.executable, "-c", case.script, *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True)
     return float(done.stdout.split()[-1])
+
+
+def medians(cases: list[Case], warm: bool, repeats: int) -> dict[Case, float]:
+    # The cases take turns, so that a slow minute of the machine costs each the same.
+    rounds = [[first_result(case, warm) for case in cases] for _ in range(repeats)]
+    return dict(zip(cases, map(statistics.median, zip(*rounds))))
+
+
+def cell(times: dict[Case, float], case: Case) -> str:
+    on_wgpu = case._replace(runner="wgpu")
+    if case.runner == "dawn" and on_wgpu in times:
+        return f"{times[case]:.0f} ({times[case] / times[on_wgpu]:.2f} of wgpu's)"
+    return f"{times[case]:.0f}"
 
 
 def main() -> None:
     options = common.parser(__doc__)
+    options.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     options.add_argument("--runners", nargs="+", choices=("etwgpu", "ort"), default=["etwgpu", "ort"])
+    options.add_argument("--precisions", nargs="+", choices=PRECISIONS, default=list(PRECISIONS))
+    drivers.add_option(options)
     options.add_argument("--repeats", type=int, default=5, help="processes for each figure (default: 5)")
+    common.add_cache_options(options)
     args = options.parse_args()
 
-    rows = {f"ResNet-50, {runner}": ("resnet50", runner) for runner in args.runners}
-    rows |= {f"{model[5:]} layers, etwgpu, device already open": (model, "open") for model in DEPTHS}
-    prepare(file for model, case in rows.values() for file in files(model, case, args.small))
-    for row in rows.values():
-        first_result(*row, args.small, warm=True)
-    columns = []
-    for warm in (True, False):
-        # The rows take turns, so that a slow minute of the machine costs each the same.
-        rounds = [
-            [first_result(*row, args.small, warm) for row in rows.values()] for _ in range(args.repeats)
-        ]
-        columns.append([f"{statistics.median(times):.0f}" for times in zip(*rounds)])
-    common.report(
-        ["ms to the first result", "Warm caches", "Cold caches"], list(zip(rows, *columns)), args.json
-    )
+    runners = drivers.installed(args.drivers) if "etwgpu" in args.runners else []
+    if "ort" in args.runners:
+        runners.append("ort")
+    cases = layout(args.models, args.precisions, runners, args.small)
+    if not cases:
+        sys.exit("No row has these runners, models and precisions. Only resnet50 has f16, or ort in f32.")
+    ready = prepare((file for case in cases for file in case.files), args.jobs)
+    if args.prepare or not ready:
+        sys.exit(not ready)
+    for case in cases:
+        first_result(case, warm=True)
+    columns = [medians(cases, warm, args.repeats) for warm in (True, False)]
+    rows = [[case.title, *(cell(times, case) for times in columns)] for case in cases]
+    common.report(["ms to the first result", "Warm caches", "Cold caches"], rows, args.json)
 
 
 if __name__ == "__main__":

@@ -1,168 +1,228 @@
 """etwgpu beside ONNX Runtime's WebGPU provider and PyTorch CUDA, from host input to host output."""
 
-import importlib
+import argparse
 import math
 import os
 import statistics
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import groupby, product
-from typing import Any, NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import TypeVar
 
-from benchmarks import common
+from benchmarks import common, drivers, runners, summary
+from benchmarks.drivers import DRIVERS
 from benchmarks.files import TRANSFORMERS, File, prepare
-from benchmarks.runners import RUNNERS, TOLERANCE, measure, start
+from benchmarks.runners import RUNNERS, TOLERANCE
+from benchmarks.summary import ONE_OP, ROWS, Result, Results
 
-MODELS = {
-    "mobilenetv2": "MobileNetV2 b1",
-    "resnet50": "ResNet-50 b1",
-    "resnet50-b32": "ResNet-50 b32",
-    "vit": "ViT-B/16 b1",
-    "minilm": "MiniLM-L6 1x128",
-    "bert": "BERT-base 8x512",
-    "whisper": "Whisper-tiny encoder",
-}
-TITLES = {
-    "etwgpu": "etwgpu",
-    "ort": "ORT WebGPU",
-    "ort-capture": "ORT captured",
-    "ort-fused": "ORT fused, captured",
-    "torch": "PyTorch CUDA",
-}
-PEERS = {"vs ORT": ("ort", "ort-capture", "ort-fused"), "vs PyTorch": ("torch",)}
-PRELOAD = {"torch": ("timm", "transformers.models.whisper.modeling_whisper")}
+T = TypeVar("T")
 
-# By runner: "ms" and "error", or "failed" with the reason.
-Row = dict[str, dict[str, Any]]
+PEERS = [name for name in RUNNERS if name not in DRIVERS]
+# They share a process, and so cuDNN's choices. Graphs load first, since a failed capture replaces it.
+CUDA = ("cuda-graph", "torch")
+CUDA_MODULES = (
+    "benchmarks.cuda",
+    "timm",
+    "transformers.models.bert.modeling_bert",
+    "transformers.models.whisper.modeling_whisper",
+)
+INT8_MODELS = ("resnet50", "resnet50-b32")
 
 
-def best_ms(row: Row, *runners: str) -> float:
-    """The least time among those of `runners` that ran, or NaN."""
-    return min((row[name]["ms"] for name in runners if "ms" in row.get(name, {})), default=math.nan)
-
-
-def cell(result: dict[str, Any], precision: str) -> str:
-    if "ms" not in result:
-        return "failed" if result else "-"
-    warning = "" if result["error"] <= TOLERANCE[precision] else f" (error {result['error']:.0e})"
-    return f"{result['ms']:.2f}{warning}"
-
-
-def show(precision: str, rows: dict[str, Row], runners: list[str]) -> None:
-    def figure(value: float, form: str) -> str:
-        return "-" if math.isnan(value) else form.format(value)
-
-    ratios = {
-        title: [best_ms(row, *names) / best_ms(row, "etwgpu") for row in rows.values()]
-        for title, names in PEERS.items()
-        if set(names) & set(runners)
-    }
-    lines = [
-        [
-            MODELS[model],
-            *(cell(row.get(name, {}), precision) for name in runners),
-            *(figure(column[index], "{:.2f}x") for column in ratios.values()),
-            figure(row.get("etwgpu", {}).get("error", math.nan), "{:.0e}"),
-        ]
-        for index, (model, row) in enumerate(rows.items())
-    ]
-    means = [math.exp(statistics.fmean(map(math.log, column))) for column in ratios.values()]
-    lines.append(["Geometric mean", *[""] * len(runners), *(figure(mean, "{:.2f}x") for mean in means), ""])
-    print()
-    common.print_table([f"{precision}, ms", *(TITLES[name] for name in runners), *ratios, "Our error"], lines)
-
-
-class Run(NamedTuple):
-    """One cell. The rows of a batch load at the same time, each in the processes of its lane."""
-
+@dataclass(frozen=True)
+class Cell:
     precision: str
     model: str
     runner: str
-    lane: int
-    batch: int
     small: bool
-
-    @property
-    def place(self) -> tuple[str, int]:
-        return self.runner, self.lane
 
     @property
     def files(self) -> tuple[File, File]:
         kind = RUNNERS[self.runner][0]
         program = File(self.model, kind, "f32" if kind == "pt" else self.precision, self.small)
-        return program, File(self.model, "npz", small=self.small)
+        return program, program.reference
 
 
-def run_batch(
-    runs: list[Run], workers: dict[tuple[str, int], common.Worker], calls: int
-) -> Iterator[tuple[Run, dict[str, Any]]]:
-    """Loads all the runs side by side, then times them one after another."""
-    with ThreadPoolExecutor(len(runs)) as pool:
-        loads = [
-            pool.submit(workers[run.place], start, run.runner, *(f.path for f in run.files), run.precision)
-            for run in runs
+def applies(precision: str, model: str, runner: str) -> bool:
+    if model == ONE_OP:
+        return runner in DRIVERS and precision != "int8"
+    if precision == "int8":
+        return runner in DRIVERS and model in INT8_MODELS
+    return runner != "ort-fused" or model in TRANSFORMERS
+
+
+def layout(
+    precisions: Sequence[str], models: Sequence[str], names: Sequence[str], small: bool
+) -> list[list[Cell]]:
+    """The cells to measure, row by row."""
+    rows = [
+        [Cell(precision, model, runner, small) for runner in names if applies(precision, model, runner)]
+        for precision in dict.fromkeys(precisions)
+        for model in dict.fromkeys(models)
+    ]
+    return [row for row in rows if row]
+
+
+def all_files(small: bool) -> list[File]:
+    rows = layout(list(TOLERANCE), list(ROWS), list(RUNNERS), small)
+    return [file for row in rows for cell in row for file in cell.files]
+
+
+@dataclass
+class Measurement:
+    """A cell in its process. After a failure it keeps the reason, and does nothing more."""
+
+    cell: Cell
+    worker: common.Worker
+    times: list[float] = field(default_factory=list)
+    failure: str | None = None
+
+    def attempt(self, function: Callable[..., T], *args: object) -> T | None:
+        if self.failure is None:
+            try:
+                return self.worker(function, self.cell.runner, *args)
+            except Exception as error:
+                self.failure = common.reason(error)
+        return None
+
+    def start(self) -> None:
+        self.attempt(runners.start, *(file.path for file in self.cell.files), self.cell.precision)
+
+    def take_turn(self, calls: int) -> None:
+        if ms := self.attempt(runners.take_turn, calls):
+            self.times.append(ms)
+
+    def finish(self) -> Result:
+        if errors := self.attempt(runners.finish):
+            return {"ms": statistics.median(self.times), "rounds": self.times, **errors}
+        return {"failed": self.failure}
+
+
+def time_row(row: list[Measurement], rounds: int, calls: int) -> None:
+    # These time their own kernels as they load, so nothing else may use the GPU meanwhile.
+    for name in CUDA:
+        for measurement in row:
+            if measurement.cell.runner == name:
+                measurement.start()
+    # An idle GPU takes this long to raise its clocks.
+    for measurement in row:
+        measurement.attempt(runners.warm_up, 300 / len(row))
+    for number in range(rounds):
+        # Each round starts with another runner, so that none always follows the same one.
+        first = number % len(row)
+        for measurement in row[first:] + row[:first]:
+            measurement.take_turn(calls)
+
+
+def measure(
+    rows: list[list[Cell]], lanes: list[dict[str, common.Worker]], rounds: int, calls: int
+) -> Iterator[tuple[Cell, Result]]:
+    """Loads a row in each lane, side by side, then times those rows one after another."""
+    for first in range(0, len(rows), len(lanes)):
+        batch = [
+            [Measurement(cell, lane[cell.runner]) for cell in row] for row, lane in zip(rows[first:], lanes)
         ]
-    for run, load in zip(runs, loads):
-        try:
-            load.result()
-            yield run, workers[run.place](measure, calls)
-        except Exception as error:
-            yield run, {"failed": f"{type(error).__name__}: {error}"[:400]}
+        loading = [each for row in batch for each in row if each.cell.runner not in CUDA]
+        with ThreadPoolExecutor(max(len(loading), 1)) as pool:
+            list(pool.map(Measurement.start, loading))
+        for row in batch:
+            time_row(row, rounds, calls)
+            for measurement in row:
+                yield measurement.cell, measurement.finish()
 
 
-def preload(*modules: str) -> None:
-    for module in modules:
-        importlib.import_module(module)
+def start_lanes(names: Sequence[str], count: int, timeout: float) -> list[dict[str, common.Worker]]:
+    """Each lane has a process for each runner, but all have the same one for CUDA."""
+    shared: dict[str, common.Worker] = {}
+    if on_cuda := [name for name in names if name in CUDA]:
+        worker = common.Worker(timeout)
+        worker.preload(*CUDA_MODULES)
+        shared = dict.fromkeys(on_cuda, worker)
+    return [
+        shared | {name: common.Worker(timeout) for name in names if name not in CUDA} for _ in range(count)
+    ]
+
+
+def without_missing_cuda(names: list[str], lane: dict[str, common.Worker]) -> list[str]:
+    on_cuda = [name for name in names if name in CUDA]
+    if not on_cuda or lane[on_cuda[0]](runners.has_cuda):
+        return names
+    common.note("PyTorch is left out: there is no CUDA device")
+    return [name for name in names if name not in CUDA]
+
+
+def default_driver(names: Sequence[str], lane: dict[str, common.Worker]) -> str:
+    """Of the drivers measured, the one that a user gets. It is the same for every row."""
+    if "dawn" not in names:
+        return "wgpu"
+    with suppress(Exception):  # its cells will give the reason
+        if "wgpu" not in names or lane["dawn"](drivers.has_matrix_units, "dawn"):
+            return "dawn"
+    return "wgpu"
+
+
+def arguments() -> argparse.Namespace:
+    options = common.parser(__doc__)
+    options.add_argument("--models", nargs="+", choices=ROWS, default=list(ROWS))
+    options.add_argument("--runners", nargs="+", choices=["etwgpu", *PEERS], default=["etwgpu", *PEERS])
+    drivers.add_option(options)
+    options.add_argument("--precisions", nargs="+", choices=TOLERANCE, default=list(TOLERANCE))
+    options.add_argument("--calls", type=int, help="least timed calls (default: 30, or 2 with --small)")
+    options.add_argument("--rounds", type=int, help="turns that share them (default: 5, or 2 with --small)")
+    options.add_argument("--together", type=int, help="rows loaded at once (default: one for four cores)")
+    options.add_argument("--timeout", type=float, default=600, help="seconds after which a run has failed")
+    common.add_cache_options(options)
+    args = options.parse_args()
+    args.calls = args.calls or (2 if args.small else 30)
+    args.rounds = args.rounds or (2 if args.small else 5)
+    args.together = args.together or max((os.cpu_count() or 1) // 4, 1)
+    return args
 
 
 def main() -> None:
-    options = common.parser(__doc__)
-    options.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    options.add_argument("--runners", nargs="+", choices=RUNNERS, default=list(RUNNERS))
-    options.add_argument("--precisions", nargs="+", choices=TOLERANCE, default=list(TOLERANCE))
-    options.add_argument("--calls", type=int, help="timed calls (default: 30, or 2 with --small)")
-    options.add_argument("--jobs", type=int, help="processes for the exports (default: one a core)")
-    options.add_argument("--together", type=int, help="rows loaded at once (default: one for four cores)")
-    options.add_argument("--timeout", type=float, default=600, help="seconds after which a run has failed")
-    options.add_argument("--prepare", action="store_true", help="only fill the cache of exported files")
-    args = options.parse_args()
-    calls = args.calls or (2 if args.small else 30)
-
+    args = arguments()
     began = time.perf_counter()
-    rows = list(product(args.precisions, args.models))
-    lanes = min(args.together or max((os.cpu_count() or 1) // 4, 1), len(rows))
-    runs = [
-        Run(precision, model, runner, index % lanes, index // lanes, args.small)
-        for index, (precision, model) in enumerate(rows)
-        for runner in args.runners
-        if runner != "ort-fused" or model in TRANSFORMERS
-    ]
-    places = () if args.prepare else {run.place for run in runs}
-    workers = {place: common.Worker(args.timeout) for place in places}
-    for (runner, _), worker in workers.items():
-        worker.pool.submit(preload, *PRELOAD.get(runner, ()))
-    prepare((file for run in runs for file in run.files), args.jobs)
+    names = drivers.installed(args.drivers) if "etwgpu" in args.runners else []
+    names += [name for name in PEERS if name in args.runners]
+    rows = layout(args.precisions, args.models, names, args.small)
+    if not rows:
+        sys.exit(f"No row has these runners, models and precisions. Int8 has {' and '.join(INT8_MODELS)}.")
+    files = [file for row in rows for cell in row for file in cell.files]
     if args.prepare:
-        return
-    for worker in workers.values():
-        worker(preload)  # so that nothing else runs while a clock does
+        sys.exit(not prepare(files, args.jobs))
+    lanes = start_lanes(names, min(args.together, len(rows)), args.timeout)
+    prepare(files, args.jobs)
+    names = without_missing_cuda(names, lanes[0])
+    ours = default_driver(names, lanes[0])
     common.note(f"files ready after {time.perf_counter() - began:.0f} s")
 
-    results: dict[str, dict[str, Row]] = {precision: {} for precision in args.precisions}
-    for _, batch in groupby(runs, lambda run: run.batch):
-        for run, result in run_batch(list(batch), workers, calls):
-            results[run.precision].setdefault(run.model, {})[run.runner] = result
-            detail = result.get("failed") or f"{result['ms']:.2f} ms, error {result['error']:.0e}"
-            common.note(
-                f"[{time.perf_counter() - began:3.0f} s] {run.precision} {run.model} {run.runner}: {detail}"
-            )
+    results: Results = {}
+    rows = layout(args.precisions, args.models, names, args.small)
+    for cell, result in measure(rows, lanes, args.rounds, math.ceil(args.calls / args.rounds)):
+        results.setdefault(cell.precision, {}).setdefault(cell.model, {})[cell.runner] = result
+        detail = result.get("failed") or f"{result['ms']:.3f} ms, error {result['error']:.0e}"
+        common.note(
+            f"[{time.perf_counter() - began:3.0f} s] {cell.precision} {cell.model} {cell.runner}: {detail}"
+        )
 
-    adapter = common.adapter_name()
-    common.save({"adapter": adapter, "calls": calls, "small": args.small, "results": results}, args.json)
-    print(f"{adapter}; median of {calls} calls. Ratios are the peer's best time over ours.")
-    for precision, rows in results.items():
-        show(precision, rows, args.runners)
-    ours = [(row["etwgpu"], p) for p, rows in results.items() for row in rows.values() if "etwgpu" in row]
-    sys.exit(not all(result.get("error", math.inf) <= TOLERANCE[p] for result, p in ours))
+    report = {
+        "adapter": common.adapter_name(),
+        "ours": ours,
+        "calls": args.calls,
+        "rounds": args.rounds,
+        "small": args.small,
+        "results": results,
+    }
+    common.save(report, args.json)
+    summary.show(report)
+    right = all(
+        summary.is_right(result, precision)
+        for precision, table in results.items()
+        for row in table.values()
+        for runner, result in row.items()
+        if runner in DRIVERS
+    )
+    sys.exit(not right)

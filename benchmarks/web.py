@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks import common
 from benchmarks.files import File, prepare
-from benchmarks.table import MODELS
+from benchmarks.summary import MODELS
 from etwgpu.web import site
 from tests import browser
 
