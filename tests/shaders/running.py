@@ -8,9 +8,9 @@ from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.player.weights import WeightStore
 
 
-def runner_for(sketch, *outputs, target=None, precision="f32", **options):
+def runner_for(sketch, *outputs, device=None, target=None, precision="f32", **options):
     """`target` has the fields in which the plan's target differs from the device's."""
-    device = get_device()
+    device = device or get_device()
     sketch.graph.outputs = list(outputs)
     sketch.graph.precision = precision
     store = WeightStore(device, sketch.data.__getitem__)

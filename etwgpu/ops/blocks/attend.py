@@ -59,7 +59,7 @@ def attend(
 
 
 def share_heads(x: Tensor, heads: Size) -> Tensor:
-    """KernelMemo each key or value head for its group of query heads."""
+    """Repeats each key or value head for its group of query heads."""
     own = x.shape[-3]
     shapes.same(heads // own * own, heads, "the query heads and a whole number of key heads")
     return x.reindex(-3, heads, lambda head: head // (heads // own))

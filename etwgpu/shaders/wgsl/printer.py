@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from etwgpu.shaders.wgsl import library, storage
 from etwgpu.shaders.wgsl.routine import (
     SHADER_F16,
+    SUBGROUP_MATRIX,
     SUBGROUPS,
     Accessor,
     Fault,
@@ -26,9 +27,9 @@ var<private> unit: u32;
 fn main(
     @builtin(workgroup_id) cell: vec3u,
     @builtin(num_workgroups) grid: vec3u,
-    @builtin(local_invocation_index) thread_number: u32,
+    @builtin(local_invocation_index) thread_number: u32,{parameters}
 ) {{
-    unit = grid.z;
+    unit = grid.z;{statements}
     let group = i32(cell.x + cell.y * grid.x);
     let thread = i32(thread_number);
 {body}
@@ -49,8 +50,19 @@ def print_shader(routine: Routine, storages: Sequence[Storage], fault_numbers: M
             *library.sources(routine.library_calls),
             *(f"var<workgroup> {names[a]}: array<{a.element}, {a.count}>;" for a in routine.arrays),
             *map(printed, routine.functions),
-            _ENTRY_POINT.format(threads=routine.threads, body=printed(routine.body)),
+            _entry_point(routine, printed(routine.body)),
         ]
+    )
+
+
+def _entry_point(routine: Routine, body: str) -> str:
+    if SUBGROUP_MATRIX not in routine.features:
+        return _ENTRY_POINT.format(threads=routine.threads, parameters="", statements="", body=body)
+    return "var<private> subgroup: u32;\n" + _ENTRY_POINT.format(
+        threads=routine.threads,
+        parameters="\n    @builtin(subgroup_id) subgroup_number: u32,",
+        statements="\n    subgroup = subgroup_number;",
+        body=body,
     )
 
 
@@ -80,6 +92,10 @@ def _directives(routine: Routine) -> Iterator[str]:
         yield "enable f16;"
     if SUBGROUPS in routine.features and (routine.target.browser or routine.target.dawn):
         yield "enable subgroups;"
+    if SUBGROUP_MATRIX in routine.features:
+        yield "enable chromium_experimental_subgroup_matrix;"
+        # A matrix's place differs between subgroups, which the analysis cannot tell from between threads.
+        yield "diagnostic(off, chromium.subgroup_matrix_uniformity);"
 
 
 def _bindings(routine: Routine, storages: Sequence[Storage]) -> Iterator[str]:

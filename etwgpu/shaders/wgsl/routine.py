@@ -14,6 +14,7 @@ from etwgpu.shaders.wgsl.storage import AccessKind
 
 SHADER_F16 = "shader-f16"
 SUBGROUPS = "subgroups"
+SUBGROUP_MATRIX = "chromium-experimental-subgroup-matrix"
 PACKED_DOT = "packed_4x8_integer_dot_product"
 
 

@@ -1,10 +1,15 @@
 """Which kernel of Attention serves which live query counts."""
 
+from etwgpu.ir import sym
 from etwgpu.ir.primitives import Attention
+from etwgpu.ir.sym import Size
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Kernel
+from etwgpu.shaders.kernels.attention import matrix_blocks, operands
 from etwgpu.shaders.kernels.attention.decode import decode
+from etwgpu.shaders.kernels.attention.on_matrices import on_matrices
 from etwgpu.shaders.kernels.attention.prefill import prefill
+from etwgpu.shaders.wgsl.matrices import best_shape
 
 FEW_QUERIES = 2
 
@@ -17,5 +22,16 @@ def attention_kernels(root: Attention, job: Job) -> list[Kernel]:
     if few != 0:
         kernels.append(decode(root, job, few))
     if few != 1:
-        kernels.append(prefill(root, job, 1 - few))
+        kernels.append(_for_many_queries(root, job, 1 - few))
     return kernels
+
+
+def _for_many_queries(root: Attention, job: Job, when: Size) -> Kernel:
+    shape = best_shape(job.target, "f16")
+    # Scores need float32: the softmax turns their absolute error into a relative one.
+    if job.context.half and shape and shape.sums == "f32":
+        usual = (*operands.usual_queries(root), int(root.q.shape[-1]), int(root.shape[-1]))
+        if blocks := matrix_blocks.candidates(job.target, shape, *usual):
+            choice = job.choose(f"attention {usual} {sym.typical(root.k.shape[-2])}", blocks)
+            return on_matrices(root, job, choice, when)
+    return prefill(root, job, when)

@@ -1,4 +1,4 @@
-"""The functions through which both templates reach the operands and the epilogue."""
+"""The functions through which the kernels reach the operands and the epilogue."""
 
 import math
 from pathlib import Path
@@ -6,6 +6,7 @@ from pathlib import Path
 import jinja2
 
 from etwgpu.ir import expr, shapes, sym
+from etwgpu.ir.expr import Expr, Index
 from etwgpu.ir.primitives import Attention
 from etwgpu.ir.promotion import F32, I32
 from etwgpu.ir.sym import Size
@@ -31,6 +32,16 @@ def quads(root: Attention) -> tuple[int, int]:
     return -(-int(root.q.shape[-1]) // 4), -(-int(root.shape[-1]) // 4)
 
 
+def usual_queries(root: Attention) -> tuple[int, int]:
+    """The batches, and the queries in each, for which a kernel is chosen."""
+    *batch, queries, _ = root.shape
+    many = sym.typical(queries)
+    if queries != root.k.shape[-2]:
+        # Against a cache, the time goes to the long pieces of a prompt.
+        many = min(sym.high(queries), 8 * many)
+    return sym.typical(sym.product(batch)), many
+
+
 def flops(root: Attention) -> Size:
     return 8 * sym.product(root.shape[:-1]) * root.k.shape[-2] * sum(quads(root))
 
@@ -39,12 +50,12 @@ def render(template: str, root: Attention, job: Job, module: Module, **settings:
     """The body of a kernel. A template's lines that start with `#` are Jinja statements."""
     depth, width = quads(root)
     return _TEMPLATES.get_template(template).render(
-        key_range=_key_range(root, job, module),
+        key_range=declare_key_range(root, job, module),
         load_q=_loader("load_q", root.q, job, module),
         load_k=_loader("load_k", root.k, job, module),
         load_v=_loader("load_v", root.v, job, module),
         biased=_biased(root, job, module),
-        finish=_finish(root, job, module),
+        finish=declare_finish(root, job, module),
         size=module.size,
         barrier=module.barrier,
         rows=root.shape[-2],
@@ -66,7 +77,7 @@ def across_team(module: Module, name: str, op: str, teams: Teams, count: int) ->
     return code.declare(name, floats)
 
 
-def _key_range(root: Attention, job: Job, module: Module) -> str:
+def declare_key_range(root: Attention, job: Job, module: Module) -> str:
     """The first key that a query may see, and the one after the last."""
     *batch, queries, _ = root.shape
     code = Function(module, {"batch": sym.product(batch), "row": queries})
@@ -101,15 +112,39 @@ def _biased(root: Attention, job: Job, module: Module) -> str:
     extents = {"batch": sym.product(batch), "row": queries, "key": root.k.shape[-2]}
     code = Function(module, extents, ["dot: f32"])
     in_batch, row, key = code.indices
-    at = (*shapes.unflatten(in_batch, batch), row, key)
-    score = root.score_of(variable("dot", F32), [job.read(term, at) for term in root.terms])
-    if root.causal is not None:
-        score = expr.select(key <= row + root.causal, score, -math.inf)
+    score = _score(root, job, (*shapes.unflatten(in_batch, batch), row, key), "dot")
     code.line(f"return {code.values([score])[0]};")
     return code.declare("biased", "f32")
 
 
-def _finish(root: Attention, job: Job, module: Module) -> str:
+def declare_biased_quad(root: Attention, job: Job, module: Module, step: int) -> str:
+    """Four neighbouring scores. The keys are padded to a multiple of `step` with hidden ones."""
+    *batch, queries, _ = root.shape
+    keys = root.k.shape[-2]
+    extents = {"batch": sym.product(batch), "row": queries, "quad": sym.ceil_div(keys, step) * (step // 4)}
+    code = Function(module, extents, ["dots: vec4f"])
+    in_batch, row, quad = code.indices
+    scores = []
+    for n in range(4):
+        if sym.divides(4, keys):
+            inside = quad < keys // 4
+            key = sym.min(quad, keys // 4 - 1) * 4 + n
+        else:
+            inside = quad * 4 + n < keys
+            key = sym.min(quad * 4 + n, keys - 1)
+        score = _score(root, job, (*shapes.unflatten(in_batch, batch), row, key), f"dots[{n}]")
+        scores.append(expr.select(inside, score, -math.inf))
+    code.line(f"return vec4f({', '.join(code.values(scores))});")
+    return code.declare("biased", "vec4f")
+
+
+def _score(root: Attention, job: Job, at: Index, dot: str) -> Expr:
+    *_, row, key = at
+    score = root.score_of(variable(dot, F32), [job.read(term, at) for term in root.terms])
+    return score if root.causal is None else expr.select(key <= row + root.causal, score, -math.inf)
+
+
+def declare_finish(root: Attention, job: Job, module: Module) -> str:
     """The epilogue, for four elements of a row."""
     *batch, queries, head = root.shape
     extents = {"batch": sym.product(batch), "row": queries, "quad": sym.ceil_div(head, 4)}

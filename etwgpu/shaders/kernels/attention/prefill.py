@@ -69,9 +69,7 @@ def prefill(root: Attention, job: Job, when: Size) -> Kernel:
     batches = sym.product(batch)
     keys = root.k.shape[-2]
     depth, width = operands.quads(root)
-    # Against a cache, the time goes to the long pieces of a prompt.
-    many = sym.typical(queries) if queries == keys else min(sym.high(queries), 8 * sym.typical(queries))
-    usual = (sym.typical(batches), many, depth, width)
+    usual = (*operands.usual_queries(root), depth, width)
     choice = job.choose(f"attention {usual} {sym.typical(keys)}", _blocks(job, *usual))
     block = choice.taken
     down = sym.ceil_div(queries, block.queries)

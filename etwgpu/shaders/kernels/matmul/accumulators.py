@@ -2,25 +2,26 @@
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from typing import Generic, TypeVar
 
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.promotion import F32
 from etwgpu.ir.sym import Size
+from etwgpu.shaders.kernels.matmul.epilogue import Epilogue
 from etwgpu.shaders.kernels.matmul.loaders import Loader
-from etwgpu.shaders.kernels.matmul.stage import Fragment, Stage
+from etwgpu.shaders.kernels.matmul.stage import BlockStage, Fragment, Stage
 from etwgpu.shaders.kernels.matmul.tiles import Tile
 from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.routine import PACKED_DOT, SHADER_F16
 from etwgpu.shaders.wgsl.scalars import register
 
-# Takes a row, a column, and a vector of the four sums from there on.
-Deliver: TypeAlias = Callable[[str, str, str], None]
+TileT = TypeVar("TileT")
+StageT = TypeVar("StageT", bound=Stage)
 
 
-class Accumulator(ABC):
+class Accumulator(ABC, Generic[TileT, StageT]):
     """What the tiled loop asks of a way to multiply. Making one declares its sums, at zero.
 
     Its statements see `batch`, the tile's first row `first_a` and first column `first_b`, and the range
@@ -29,15 +30,17 @@ class Accumulator(ABC):
 
     # Whether to load the last step twice, rather than branch around the prefetch after it.
     always_prefetches = False
+    # With two, the steps' stages take turns in workgroup memory, which spares a barrier.
+    buffers = 1
 
-    def __init__(self, code: Code, tile: Tile, dtype: DType, a: Loader, b: Loader) -> None:
+    def __init__(self, code: Code, tile: TileT, dtype: DType, a: Loader, b: Loader) -> None:
         self.code = code
         self.tile = tile
         self.vector = f"vec4<{register(dtype)}>"
         self.loaders = (a, b)
 
     @abstractmethod
-    def stages(self) -> tuple[Stage, Stage]:
+    def stages(self) -> tuple[StageT, StageT]:
         """Declares the operands' stages, in the layout that `add_product` reads."""
 
     @contextmanager
@@ -47,19 +50,19 @@ class Accumulator(ABC):
             yield
 
     @abstractmethod
-    def add_product(self, a: Stage, b: Stage) -> None:
+    def add_product(self, a: StageT, b: StageT) -> None:
         """Adds the product of what the stages hold."""
 
     @abstractmethod
-    def results(self, deliver: Deliver) -> None:
-        """Hands out each sum of the tile once, in some thread. The stages are free by now."""
+    def results(self, epilogue: Epilogue) -> None:
+        """Delivers each sum of the tile, in some thread."""
 
+    @abstractmethod
     def iterations(self, steps: Size) -> Size:
         """How often a thread's loops go round at most, in that many steps."""
-        return steps * (self.tile.quads + 2)
 
 
-class ThreadSums(Accumulator):
+class ThreadSums(Accumulator[Tile, BlockStage]):
     """Thread `(y, x)` of each slice holds `tm` by `tn` sums, in blocks of four by four across the tile."""
 
     def __init__(self, code: Code, tile: Tile, dtype: DType, a: Loader, b: Loader) -> None:
@@ -89,12 +92,12 @@ class ThreadSums(Accumulator):
     def _declare(self, i: int, j: int) -> None:
         self.code.line(f"var total{i}_{j}: {self.vector};")
 
-    def stages(self) -> tuple[Stage, Stage]:
-        a = Stage(self.code, self.tile, self.loaders[0], self.tile.m, self.array, 0)
-        b = Stage(self.code, self.tile, self.loaders[1], self.tile.n, self.array, a.end)
+    def stages(self) -> tuple[BlockStage, BlockStage]:
+        a = BlockStage(self.code, self.tile, self.loaders[0], self.tile.m, self.array, 0)
+        b = BlockStage(self.code, self.tile, self.loaders[1], self.tile.n, self.array, a.end)
         return a, b
 
-    def add_product(self, a: Stage, b: Stage) -> None:
+    def add_product(self, a: BlockStage, b: BlockStage) -> None:
         for _ in self._each_quad():
             rows = a.read("quad + slice", "y", self.tile.tm // 4, self.staged_type)
             columns = b.read("quad + slice", "x", self.tile.tn // 4, self.staged_type)
@@ -124,16 +127,19 @@ class ThreadSums(Accumulator):
     def _row_offset(self, i: int) -> int:
         return i // 4 * 4 * self.tile.threads_down + i % 4
 
-    def results(self, deliver: Deliver) -> None:
+    def results(self, epilogue: Epilogue) -> None:
         if self.tile.sliced_k > 1:
-            self._add_slices(deliver)
+            self._add_slices(epilogue)
             return
         for i, j in self.places:
             row = f"first_a + y * 4 + {self._row_offset(i)}"
             column = f"first_b + x * 4 + {j * 4 * self.tile.threads_across}"
-            deliver(row, column, f"total{i}_{j}")
+            epilogue.deliver(row, column, f"total{i}_{j}")
 
-    def _add_slices(self, deliver: Deliver) -> None:
+    def iterations(self, steps: Size) -> Size:
+        return steps * (self.tile.quads + 2)
+
+    def _add_slices(self, epilogue: Epilogue) -> None:
         """Each slice lays its totals out in workgroup memory, row by row, and all threads add them up."""
         code = self.code
         tile = self.tile
@@ -148,7 +154,7 @@ class ThreadSums(Accumulator):
         with code.loop("at", "thread", str(area), tile.threads):
             parts = (f"bitcast<{self.vector}>({self.array}[at + {n * area}])" for n in range(tile.sliced_k))
             code.line(f"let total = {' + '.join(parts)};")
-            deliver(f"first_a + at / {per_row}", f"first_b + at % {per_row} * 4", "total")
+            epilogue.deliver(f"first_a + at / {per_row}", f"first_b + at % {per_row} * 4", "total")
 
 
 class Words(ThreadSums):
@@ -260,15 +266,21 @@ class HalfPairs(ThreadSums):
         code.line(f"let row = min({row}, {code.module.size(a.rows - 1)});")
         code.line(f"let column = min({column}, {code.module.size(b.rows - 1)});")
         code.line("sum = 0.0;")
-        with code.loop("quad", f"start * {tile.quads} + slice", f"stop * {tile.quads}", tile.sliced_k):
-            step_and_term = f"quad / {tile.quads}, quad % {tile.quads}"
-            code.line(f"let left = {a.declare_unrounded()}(batch, row, {step_and_term});")
-            code.line(f"let right = {b.declare_unrounded()}(batch, column, {step_and_term});")
-            code.line("sum += dot(left[0], right[0]) + dot(left[1], right[1]);")
+        add_unrounded(code, a, b, first="slice", stride=tile.sliced_k)
 
     def iterations(self, steps: Size) -> Size:
         each_sum = steps * (self.tile.quads // self.tile.sliced_k) + 2
         return super().iterations(steps) + steps + self.tile.tm * self.tile.tn * each_sum
+
+
+def add_unrounded(code: Code, a: Loader, b: Loader, first: str, stride: int) -> None:
+    """Adds to `sum`, in float32, every `stride`-th quad of `row` times `column`, from quad `first` on."""
+    quads = a.terms // a.per_vector
+    with code.loop("at", f"start * {quads} + {first}", f"stop * {quads}", stride):
+        step_and_term = f"at / {quads}, at % {quads}"
+        code.line(f"let left = {a.declare_unrounded()}(batch, row, {step_and_term});")
+        code.line(f"let right = {b.declare_unrounded()}(batch, column, {step_and_term});")
+        code.line("sum += dot(left[0], right[0]) + dot(left[1], right[1]);")
 
 
 def _pairwise_sum(terms: Sequence[str]) -> str:
@@ -279,7 +291,7 @@ def _pairwise_sum(terms: Sequence[str]) -> str:
 
 
 # By the type of a term.
-ACCUMULATORS: dict[DType, type[Accumulator]] = {
+ACCUMULATORS: dict[DType, type[ThreadSums]] = {
     F32: Floats,
     DType.int32: Words,
     DType.uint32: Words,

@@ -7,11 +7,13 @@ from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.primitives import Matmul
 from etwgpu.ir.promotion import F32
+from etwgpu.plan.target import MatrixShape
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Kernel
-from etwgpu.shaders.kernels.matmul import gemv, row_ranges, tiles
-from etwgpu.shaders.kernels.matmul.loaders import is_k_major
-from etwgpu.shaders.kernels.matmul.tiled import tiled_kernels
+from etwgpu.shaders.kernels.matmul import gemv, matrix_tiles, row_ranges, tiles
+from etwgpu.shaders.kernels.matmul.loaders import operands_of
+from etwgpu.shaders.kernels.matmul.tiled import AnyTile, tiled_kernels
+from etwgpu.shaders.wgsl.matrices import best_shape
 
 
 def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
@@ -37,14 +39,25 @@ def _one_root_each(job: Job) -> list[Job]:
 
 
 def _term_type(root: Matmul, job: Job) -> DType:
-    """The type in which terms are multiplied. Narrow ones go through packed instructions."""
+    """The type in which a thread multiplies terms. Narrow ones go through packed instructions."""
     if job.target.swiftshader:
         return root.dtype
     if root.a.dtype is root.b.dtype is DType.int8 and job.target.packed_dot:
         return DType.int8
-    if root.dtype is F32 and job.context.half and job.target.f16 and is_k_major(job, root, "a"):
+    if root.dtype is F32 and job.context.half and job.target.f16 and operands_of(root)[0].is_k_major(job):
         return DType.float16
     return root.dtype
+
+
+def _matrix_shape(root: Matmul, job: Job) -> MatrixShape | None:
+    """How the matrix units take the product, if that keeps the precision that was asked for."""
+    if root.a.dtype is root.b.dtype is DType.int8:
+        return best_shape(job.target, "i8")
+    shape = best_shape(job.target, "f16")
+    if shape is None or root.dtype is not F32:
+        return None
+    is_exact = root.a.dtype is root.b.dtype is DType.float16 and shape.sums == "f32"
+    return shape if job.context.half or is_exact else None
 
 
 def _tiled_routes(job: Job, floor: int) -> Iterator[Kernel]:
@@ -53,6 +66,7 @@ def _tiled_routes(job: Job, floor: int) -> Iterator[Kernel]:
     assert isinstance(root, Matmul)
     *batch, rows, columns = root.shape
     term_type = _term_type(root, job)
+    shape = _matrix_shape(root, job)
     usual = tiles.Product(
         batch=sym.typical(sym.product(batch)),
         m=max(sym.typical(rows), 1),
@@ -60,7 +74,13 @@ def _tiled_routes(job: Job, floor: int) -> Iterator[Kernel]:
         k=sym.typical(root.a.shape[-1]),
         itemsize=term_type.itemsize,
     )
-    for route in row_ranges.cover(job.target, job.context.split_k_bytes, usual, floor, sym.high(rows)):
+
+    def candidates(split_k_bytes: int, product: tiles.Product) -> dict[AnyTile, float]:
+        if shape:
+            return {**matrix_tiles.candidates(job.target, shape, split_k_bytes, product)}
+        return {**tiles.candidates(job.target, split_k_bytes, product)}
+
+    for route in row_ranges.cover(candidates, job.context.split_k_bytes, usual, floor, sym.high(rows)):
         choice = job.choose(f"matmul {term_type} {usual.batch}x{route.name}x{usual.n}x{usual.k}", route.tiles)
         yield from tiled_kernels(root, job, term_type, choice, floor, route.ceiling)
         floor = route.ceiling

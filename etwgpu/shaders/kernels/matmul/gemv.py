@@ -13,7 +13,7 @@ from etwgpu.ir.tensor import variables
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Choice, Family, Kernel
 from etwgpu.shaders.kernels.matmul import dequantize
-from etwgpu.shaders.kernels.matmul.loaders import is_k_major
+from etwgpu.shaders.kernels.matmul.loaders import operands_of
 from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.module import Module
 from etwgpu.shaders.wgsl.scalars import register, variable
@@ -58,7 +58,7 @@ def _choose(root: Matmul, job: Job) -> Choice[GemvConfig]:
 def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
     """For `lines` columns in all, of weights with that many `bits`. The most promising comes first."""
     depth = root.a.shape[-1]
-    k_major = is_k_major(job, root, "b")
+    k_major = operands_of(root)[1].is_k_major(job)
     products = len(job.roots)
     longest = max(128 // bits, 4) if k_major else 4
     run = next(n for n in (32, 16, 8, 4, 1) if n <= longest and sym.divides(n, depth))

@@ -1,58 +1,97 @@
 """The functions that give a product's operands as words. A convolution's windows, a gather or a
 dequantization is inlined here, so the rest of the kernel knows nothing of them."""
 
-from typing import Literal, TypeAlias
+from dataclasses import dataclass
+from typing import Literal
 
 from etwgpu.ir import expr, shapes, sym
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.expr import Expr, Index
 from etwgpu.ir.primitives import Matmul
+from etwgpu.ir.promotion import widened
 from etwgpu.ir.sym import Size
+from etwgpu.ir.tensor import Tensor
 from etwgpu.shaders.job import Job
-from etwgpu.shaders.kernels.matmul.tiles import Tile
 from etwgpu.shaders.wgsl.function import Function, Load
 from etwgpu.shaders.wgsl.module import Module
 from etwgpu.shaders.wgsl.storage import WORDS
 from etwgpu.shaders.wgsl.words import word
 
-Operand: TypeAlias = Literal["a", "b"]
+
+@dataclass(frozen=True)
+class Operand:
+    """A batch of matrices, which a kernel steps through along k: dimension `k_dim` of `tensor`.
+
+    The other of the last two dimensions counts its rows. So a row of a product's B is a column.
+    """
+
+    name: str
+    tensor: Tensor
+    k_dim: Literal[-1, -2]
+
+    @property
+    def rows(self) -> Size:
+        return self.tensor.shape[-3 - self.k_dim]
+
+    @property
+    def depth(self) -> Size:
+        return self.tensor.shape[self.k_dim]
+
+    def is_k_major(self, job: Job) -> bool:
+        """Whether its neighbours in memory lie along k."""
+        rank = self.tensor.rank
+        order = [dim for dim in job.order(self.tensor) if dim >= rank - 2]
+        return order[-1:] != [rank - 3 - self.k_dim]
+
+    def read(self, job: Job, batch: Size, row: Size, k: Size) -> Expr:
+        """An element in its register type, or zero past an edge."""
+        at = shapes.unflatten(batch, self.tensor.shape[:-2])
+        value = job.read(self.tensor, (*at, row, k) if self.k_dim == -1 else (*at, k, row))
+        return expr.branch((row < self.rows) * (k < self.depth), value.to(widened(self.tensor.dtype)), 0)
 
 
-def is_k_major(job: Job, root: Matmul, operand: Operand) -> bool:
-    """Whether an operand's neighbours in memory lie along the summed dimension."""
-    tensor, other = (root.a, root.rank - 2) if operand == "a" else (root.b, root.rank - 1)
-    order = [dim for dim in job.order(tensor) if dim >= root.rank - 2]
-    return order[-1:] != [other]
-
-
-def step_count(root: Matmul, tile: Tile, term_type: DType) -> Size:
-    return sym.ceil_div(root.a.shape[-1], tile.k * 4 // term_type.itemsize)
+def operands_of(root: Matmul) -> tuple[Operand, Operand]:
+    return Operand("a", root.a, -1), Operand("b", root.b, -2)
 
 
 class Loader:
-    """Gives four words of an operand, in which terms past the end are zero. A row of B is a column.
+    """Gives four words of an operand, of which a step takes `terms` along k.
 
-    If `k_major`, they are quad `term` of a step, in row `line`. Otherwise they are word `term` of a step,
-    in the four rows from `4 * line` on. `load` starts the loads, and `unpack` makes the words of its result.
+    If `k_major`, they are quad `term` of a step, in row `line`. Otherwise they are term `term` of a step,
+    in the `per_vector` rows from `line * per_vector` on. Rows of zeros follow the last, up to `padded_rows`.
+    `load` starts the loads, and `unpack` makes the words of its result.
     """
 
     def __init__(
-        self, module: Module, job: Job, root: Matmul, operand: Operand, tile: Tile, term_type: DType
+        self,
+        module: Module,
+        job: Job,
+        operand: Operand,
+        term_type: DType,
+        terms: int,
+        k_major: bool,
+        padded_rows: int = 0,
     ) -> None:
-        self.name = operand
-        self.rows = root.shape[-2 if operand == "a" else -1]
-        # A packed word runs along k, wherever its terms come from.
-        self.k_major = term_type.itemsize < 4 or is_k_major(job, root, operand)
+        self.name = operand.name
+        self.rows = operand.rows
+        self.terms = terms
+        self.k_major = k_major
+        self.per_vector = 16 // term_type.itemsize
+        self.steps = sym.ceil_div(operand.depth, terms)
+        rows = padded_rows or operand.rows
+        self.lines = rows if k_major else sym.ceil_div(rows, self.per_vector)
         self._extents = {
-            "batch": sym.product(root.shape[:-2]),
-            "line": self.rows if self.k_major else sym.ceil_div(self.rows, 4),
-            "step": step_count(root, tile, term_type),
-            "term": tile.quads if self.k_major else tile.k,
+            "batch": sym.product(operand.tensor.shape[:-2]),
+            "line": self.lines,
+            "step": self.steps,
+            "term": terms // self.per_vector if k_major else terms,
         }
         self._module = module
         load = self._function()
-        self._terms = self._terms_of_words(job, root, tile, term_type, load.indices)
-        self._declare(load, [word(terms, term_type) for terms in self._terms])
+        self._terms = self._terms_of_vector(job, operand, load.indices)
+        per_word = self.per_vector // 4
+        words = [word(self._terms[n * per_word :][:per_word], term_type) for n in range(4)]
+        self._declare(load, words)
 
     def load(self, line: str, step: str, term: str) -> str:
         """A value of `held_type`."""
@@ -68,30 +107,19 @@ class Loader:
     def declare_unrounded(self) -> str:
         """A function with the indices of `load` that gives the terms of four float16 words in float32."""
         code = self._function()
-        terms = code.values([term for terms in self._terms for term in terms])
-        code.line(f"return mat2x4f({', '.join(terms)});")
+        code.line(f"return mat2x4f({', '.join(code.values(self._terms))});")
         return code.declare(f"unrounded_{self.name}", "mat2x4f")
 
-    def _terms_of_words(
-        self, job: Job, root: Matmul, tile: Tile, term_type: DType, indices: Index
-    ) -> list[list[Expr]]:
+    def _terms_of_vector(self, job: Job, operand: Operand, indices: Index) -> list[Expr]:
         batch, line, step, term = indices
-        at = shapes.unflatten(batch, root.shape[:-2])
-        per_word = 4 // term_type.itemsize
-
-        def element(row: Size, k: Size) -> Expr:
-            value = job.read(root.a, (*at, row, k)) if self.name == "a" else job.read(root.b, (*at, k, row))
-            return expr.branch((row < self.rows) * (k < root.a.shape[-1]), value.to(root.dtype), 0)
-
-        words = []
-        for n in range(4):
-            row, position = (line, term * 4 + n) if self.k_major else (line * 4 + n, term)
-            first = (step * tile.k + position) * per_word
-            words.append([element(row, first + k) for k in range(per_word)])
-        return words
+        first = step * self.terms
+        count = self.per_vector
+        if self.k_major:
+            return [operand.read(job, batch, line, first + term * count + n) for n in range(count)]
+        return [operand.read(job, batch, line * count + n, first + term) for n in range(count)]
 
     def _declare(self, load: Function, words: list[Expr]) -> None:
-        """Narrow weights are held as they come from memory. Widening them at once would wait for the load."""
+        """Words that need work are held as they come from memory. Doing it at once would wait for them."""
         result = f"vec4u({', '.join(load.values(words))})"
         raw: list[str] = []
         held: dict[Load, str] = {}
@@ -99,7 +127,7 @@ class Loader:
             lanes = range(fetched.width)
             held[fetched] = f"{WORDS[fetched.width]}({', '.join(f'held[{len(raw) + n}]' for n in lanes)})"
             raw += [name] if fetched.width == 1 else [f"{name}[{n}]" for n in lanes]
-        if 0 < len(raw) < 4 and not load.loads_in_blocks:
+        if (0 < len(raw) < 4 or (len(raw) == 8 and len(held) == 2 and HOLD)) and not load.loads_in_blocks:
             self.held_type = f"array<u32, {len(raw)}>"
             load.line(f"return {self.held_type}({', '.join(raw)});")
             unpack = self._function(f"held: {self.held_type}", held=held)
@@ -116,3 +144,6 @@ class Loader:
         function = Function(self._module, self._extents, values, held)
         function.loop_index("step", self._extents["step"])
         return function
+
+
+HOLD = False

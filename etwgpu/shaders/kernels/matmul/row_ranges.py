@@ -1,12 +1,15 @@
 """Which tile serves which live row counts. Each route is a shader to compile, so they are few."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from etwgpu.plan.target import Target
-from etwgpu.shaders.kernels.matmul import tiles
-from etwgpu.shaders.kernels.matmul.tiles import Product, Tile
+from etwgpu.shaders.kernels.matmul.tiled import AnyTile
+from etwgpu.shaders.kernels.matmul.tiles import Product
+
+# Takes the bytes that partial sums may fill, and a product. Gives tiles, each with its modelled time.
+Candidates: TypeAlias = Callable[[int, Product], Mapping[AnyTile, float]]
 
 # How much longer than the best tile a route may take, as a share. At row counts further from the typical
 # one, a short kernel may lose more: a step for each doubling, up to a share and a number of cycles.
@@ -24,10 +27,10 @@ class RowRange(NamedTuple):
     # The largest row count that it serves.
     ceiling: int
     # The most promising first.
-    tiles: list[Tile]
+    tiles: list[AnyTile]
 
 
-def cover(target: Target, split_k_bytes: int, typical: Product, floor: int, most: int) -> list[RowRange]:
+def cover(candidates: Candidates, split_k_bytes: int, typical: Product, floor: int, most: int) -> list[RowRange]:
     """Routes for row counts above `floor` and up to `most`, judged at the doublings of the typical one."""
     if floor >= most:
         return []
@@ -37,10 +40,10 @@ def cover(target: Target, split_k_bytes: int, typical: Product, floor: int, most
     samples = samples or {min(most, floor + 28): 0}
     # The other tensors grow with the rows, and so may the partial sums.
     times = {
-        m: tiles.candidates(target, split_k_bytes * max(m, typical.m) // typical.m, replace(typical, m=m))
+        m: candidates(split_k_bytes * max(m, typical.m) // typical.m, replace(typical, m=m))
         for m in samples
     }
-    runs: list[tuple[list[int], set[Tile]]] = []
+    runs: list[tuple[list[int], set[AnyTile]]] = []
     for m, far in samples.items():
         best = min(times[m].values())
         limit = best + max(best * SLACK, min(best * min(SLACK_STEP * far, MAX_SLACK), MAX_CYCLES))

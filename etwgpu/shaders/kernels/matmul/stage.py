@@ -1,5 +1,6 @@
 """How an operand reaches workgroup memory, a step at a time, and how it lies there."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -22,21 +23,45 @@ class Fragment:
         return f"{self.vectors[row // 4 * 4 + k]}[{row % 4}]"
 
 
-class Stage:
+class Stage(ABC):
+    """A thread copies one vector for each of its slots. `line` and `term` tell the loader which, and
+    `next` holds it from `prefetch` until `commit`."""
+
+    def __init__(self, code: Code, loader: Loader, slots: int) -> None:
+        self.code = code
+        self.loader = loader
+        self._slots = [f"{loader.name}{n}" for n in range(slots)]
+        for slot in self._slots:
+            code.line(f"var next_{slot}: {loader.held_type};")
+
+    def prefetch(self, step: str) -> None:
+        """Starts the loads of a step."""
+        for slot in self._slots:
+            self.code.line(f"next_{slot} = {self.loader.load(f'line_{slot}', step, f'term_{slot}')};")
+
+    @abstractmethod
+    def commit(self, step: str) -> None:
+        """Stores what was prefetched for that step."""
+
+    def _unpacked(self, step: str) -> list[str]:
+        """Names each slot's words."""
+        calls = (self.loader.unpack(f"line_{s}", step, f"term_{s}", f"next_{s}") for s in self._slots)
+        return [self.code.snapshot(call) for call in calls]
+
+    def _let(self, what: str, slot: str, value: str) -> None:
+        self.code.line(f"let {what}_{slot} = {value};")
+
+
+class BlockStage(Stage):
     """The `side` rows of an operand from `first_a` or `first_b` on, in `array` from vector `base` on.
 
     It holds blocks of four rows by four words, as four vectors that lie as in memory, unless the tile
     transposes them. Vector `v` of a block is at `base + quad * pitch + v * plane + block`. Rows past the
-    edge repeat the last one, and their results are dropped.
-
-    A thread copies one vector for each of its slots. `line` and `term` tell the loader which, `home` is
-    its place in the array, and `next` holds it from `prefetch` until `commit`.
+    edge repeat the last one, and their results are dropped. `home` is a slot's place in the array.
     """
 
     def __init__(self, code: Code, tile: Tile, loader: Loader, side: int, array: str, base: int) -> None:
-        self.code = code
         self.tile = tile
-        self.loader = loader
         self.side = side
         self.array = array
         self.base = base
@@ -44,7 +69,7 @@ class Stage:
         self.plane = side // 4 + 1
         self.transposes = loader.k_major and tile.transposed_stage
         self._count = side * tile.quads
-        self._slots = [f"{loader.name}{n}" for n in range(-(-self._count // tile.threads))]
+        super().__init__(code, loader, -(-self._count // tile.threads))
         for n, slot in enumerate(self._slots):
             if self.transposes:
                 self._locate_transposed(n, slot)
@@ -52,27 +77,17 @@ class Stage:
                 self._locate_k_major(n, slot)
             else:
                 self._locate_row_major(n, slot)
-            code.line(f"var next_{slot}: {loader.held_type};")
 
     @property
     def end(self) -> int:
         return self.base + self.pitch * self.tile.quads
 
-    def prefetch(self, step: str) -> None:
-        """Starts the loads of a step."""
-        for slot in self._slots:
-            self.code.line(f"next_{slot} = {self.loader.load(f'line_{slot}', step, f'term_{slot}')};")
-
     def commit(self, step: str) -> None:
-        """Stores what was prefetched for that step."""
-        for slot in self._slots:
-            words = self.loader.unpack(f"line_{slot}", step, f"term_{slot}", f"next_{slot}")
-            self.code.line(f"let now_{slot} = {words};")
-        for n, slot in enumerate(self._slots):
-            vector = f"now_{slot}"
+        vectors = self._unpacked(step)
+        for n, (slot, vector) in enumerate(zip(self._slots, vectors, strict=True)):
             if self.transposes:
-                block = self._slots[n // 4 * 4 :][:4]
-                vector = f"vec4u({', '.join(f'now_{row}[{n % 4}]' for row in block)})"
+                block = vectors[n // 4 * 4 :][:4]
+                vector = f"vec4u({', '.join(f'{row}[{n % 4}]' for row in block)})"
             store = f"{self.array}[home_{slot}] = {vector};"
             left = self._count - n * self.tile.threads
             self.code.line(store if left >= self.tile.threads else f"if (thread < {left}) {{ {store} }}")
@@ -124,6 +139,3 @@ class Stage:
     def _let_row(self, slot: str, row: str) -> None:
         last = self.code.module.size(self.loader.rows - 1)
         self._let("line", slot, f"min(first_{self.loader.name} + {row}, {last})")
-
-    def _let(self, what: str, slot: str, value: str) -> None:
-        self.code.line(f"let {what}_{slot} = {value};")

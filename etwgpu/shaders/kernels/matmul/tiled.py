@@ -4,6 +4,8 @@ Loaders give the operands' words, stages bring them to workgroup memory, an accu
 and the epilogue takes the sums. The order of the statements is tuned to NVIDIA's compiler.
 """
 
+from typing import Any, TypeAlias
+
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.primitives import Matmul
@@ -13,29 +15,38 @@ from etwgpu.shaders.kernel import Choice, Family, Kernel
 from etwgpu.shaders.kernels.map import each_element
 from etwgpu.shaders.kernels.matmul.accumulators import ACCUMULATORS, Accumulator
 from etwgpu.shaders.kernels.matmul.epilogue import Epilogue
-from etwgpu.shaders.kernels.matmul.loaders import Loader, step_count
+from etwgpu.shaders.kernels.matmul.loaders import Loader, Operand, operands_of
+from etwgpu.shaders.kernels.matmul.matrix_sums import HalfMatrixSums, MatrixSums
+from etwgpu.shaders.kernels.matmul.matrix_tiles import MatrixTile
 from etwgpu.shaders.kernels.matmul.stage import Fragment
 from etwgpu.shaders.kernels.matmul.tiles import Tile
 from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.module import Module
 from etwgpu.shaders.wgsl.scalars import register, suffix
 
+AnyTile: TypeAlias = Tile | MatrixTile
+
 
 def tiled_kernels(
-    root: Matmul, job: Job, term_type: DType, choice: Choice[Tile], floor: int, ceiling: int
+    root: Matmul, job: Job, term_type: DType, choice: Choice[AnyTile], floor: int, ceiling: int
 ) -> list[Kernel]:
     """The product where it has more than `floor` rows, and up to `ceiling`."""
     tile = choice.taken
+    if isinstance(tile, MatrixTile):
+        term_type = tile.term_type
     *batch, rows, columns = root.shape
     when = (rows > floor) * (rows <= ceiling)
     down = sym.ceil_div(rows, tile.m)
     across = sym.ceil_div(columns, tile.n)
-    steps = step_count(root, tile, term_type)
+    terms = tile.k * 4 // term_type.itemsize
+    steps = sym.ceil_div(root.a.shape[-1], terms)
     own_steps = sym.ceil_div(steps, tile.split_k)
     module = Module(job.target, tile.threads, sym.product(batch) * tile.split_k * down * across, when)
     code = Code(module)
-    a = Loader(module, job, root, "a", tile, term_type)
-    b = Loader(module, job, root, "b", tile, term_type)
+    a, b = (
+        Loader(module, job, operand, term_type, terms, _loads_along_k(job, operand, tile, term_type))
+        for operand in operands_of(root)
+    )
     epilogue = Epilogue(code, job, root, tile.split_k, ceiling)
 
     size = module.size
@@ -45,10 +56,10 @@ def tiled_kernels(
     code.line(f"let batch = group / {size(across * down * tile.split_k)};")
     code.line(f"let start = part * {size(own_steps)};")
     code.line(f"let stop = min(start + {size(own_steps)}, {size(steps)});")
-    if tile.staged:
-        sums = ACCUMULATORS[term_type](code, tile, root.dtype, a, b)
+    if isinstance(tile, MatrixTile) or tile.staged:
+        sums = _accumulator(tile, term_type)(code, tile, root.dtype, a, b)
         _staged(code, sums, steps)
-        sums.results(epilogue.deliver)
+        sums.results(epilogue)
         iterations = sums.iterations(own_steps)
     else:
         _direct(code, tile, root.dtype, a, b, epilogue)
@@ -58,7 +69,7 @@ def tiled_kernels(
         module,
         code.text(),
         f"matmul {suffix(term_type)} {tile}",
-        family=Family("tiled", (term_type, tile.m, tile.n, tile.k)),
+        family=Family("tiled", (term_type, type(tile), tile.m, tile.n, tile.k)),
         flops=2 * root.numel * root.a.shape[-1],
         choice=choice,
         iterations=iterations,
@@ -68,7 +79,19 @@ def tiled_kernels(
     return [kernel, each_element(job, "matmul sum", epilogue.total, when, choice)]
 
 
-def _staged(code: Code, sums: Accumulator, steps: Size) -> None:
+def _loads_along_k(job: Job, operand: Operand, tile: AnyTile, term_type: DType) -> bool:
+    """A packed word runs along k, wherever its terms come from. Only matrix units take halves either way."""
+    either_way = term_type.itemsize == 4 or (isinstance(tile, MatrixTile) and tile.shape.sums == "f32")
+    return operand.is_k_major(job) or not either_way
+
+
+def _accumulator(tile: AnyTile, term_type: DType) -> type[Accumulator[Any, Any]]:
+    if isinstance(tile, MatrixTile):
+        return HalfMatrixSums if tile.shape.sums == "f16" else MatrixSums
+    return ACCUMULATORS[term_type]
+
+
+def _staged(code: Code, sums: Accumulator[Any, Any], steps: Size) -> None:
     a, b = sums.stages()
 
     def prefetch(step: str) -> None:
@@ -92,7 +115,8 @@ def _staged(code: Code, sums: Accumulator, steps: Size) -> None:
             with code.block("if (step + 1 < stop)"):
                 prefetch("step + 1")
         sums.add_product(a, b)
-        code.barrier()
+        if sums.buffers == 1:
+            code.barrier()
 
 
 def _direct(code: Code, tile: Tile, dtype: DType, a: Loader, b: Loader, epilogue: Epilogue) -> None:
@@ -115,10 +139,10 @@ def _direct(code: Code, tile: Tile, dtype: DType, a: Loader, b: Loader, epilogue
     code.line("var totals = array(total0, total1, total2, total3);")
     with code.loop("i", "0", f"min(4, {rows} - row)"):
         if epilogue.width == 4:
-            epilogue.finish("row + i", "column >> 2u", "totals[i]")
+            epilogue.finish(["row + i"], "column >> 2u", ["totals[i]"])
         else:
             with code.loop("n", "0", f"min(4, {columns} - column)"):
-                epilogue.finish("row + i", "column + n", "totals[i][n]")
+                epilogue.finish(["row + i"], "column + n", ["totals[i][n]"])
 
 
 def _load_block(code: Code, loader: Loader, first: str, vector: str) -> Fragment:

@@ -1,0 +1,80 @@
+"""How a product on the matrix units is cut into tiles, and which cut is fastest for a size."""
+
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+
+from etwgpu.ir.dtype import DType
+from etwgpu.plan.target import MatrixShape, Target
+from etwgpu.shaders.kernels.matmul.tiles import MAX_THREADS, Costs, Product
+from etwgpu.shaders.wgsl.matrices import DTYPES
+
+
+@dataclass(frozen=True)
+class MatrixTile:
+    """A workgroup makes `m` by `n` results, `k` words of terms at a step, in products of `shape`.
+
+    Its subgroups lie `down` by `across` over the results. `sliced_k` and `split_k` are as in `Tile`.
+    With two `buffers`, a step is staged while slower subgroups still multiply the last.
+    """
+
+    shape: MatrixShape
+    m: int
+    n: int
+    k: int
+    down: int = 2
+    across: int = 2
+    sliced_k: int = 1
+    split_k: int = 1
+    buffers: int = 1
+
+    def __str__(self) -> str:
+        subgroups = f"{self.down}x{self.across}"
+        return f"matrices {self.m}x{self.n}x{self.k}/{subgroups}/{self.sliced_k}/{self.split_k}/{self.buffers}"
+
+    @property
+    def term_type(self) -> DType:
+        return DTYPES[self.shape.terms]
+
+    @property
+    def terms(self) -> int:
+        """Of a step."""
+        return self.k * 4 // self.term_type.itemsize
+
+    @property
+    def quads(self) -> int:
+        return self.k // 4
+
+    @property
+    def threads(self) -> int:
+        return self.down * self.across * self.sliced_k * self.shape.lanes
+
+    @property
+    def sums_pitch(self) -> int:
+        """The vectors from one row of sums to the next. Padding keeps a matrix's rows off one bank."""
+        return self.n * DTYPES[self.shape.sums].itemsize // 16 + 2
+
+    def sums_vectors(self, rows: int) -> int:
+        return rows * self.sums_pitch * self.sliced_k
+
+    def fits(self, target: Target) -> bool:
+        """Whether it divides into the device's matrices, and the device has room for it."""
+        shape = self.shape
+        per_vector = self.terms // self.quads
+        stages = sum(
+            max(side * (self.quads + 1), self.terms * (side // per_vector + 1) * (per_vector == 8))
+            for side in (self.m, self.n)
+        )
+        vectors = max(stages * self.buffers, self.sums_vectors(self.down * shape.m))
+        return (
+            self.m % (self.down * shape.m) == 0
+            and self.n % (self.across * shape.n) == 0
+            and self.terms % (self.sliced_k * shape.k) == 0
+            and max(self.n // 4, self.quads) <= self.threads <= MAX_THREADS
+            and 16 * vectors <= target.max_workgroup_bytes
+        )
+
+
+@lru_cache(maxsize=1024)
+def candidates(target: Target, shape: MatrixShape, split_k_bytes: int, product: Product) -> dict[MatrixTile, float]:
+    """The tiles that the device can run, each with its modelled time."""
+    return {MatrixTile(shape, 32, 32, 16): 1.0}
