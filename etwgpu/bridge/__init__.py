@@ -19,10 +19,10 @@ from typing import Any
 
 import numpy as np
 
+from etwgpu.cache import cache_dir
 from etwgpu.errors import Error, FormatError, InputError
 from etwgpu.runtime.gpu.device import Device, get_device
 from etwgpu.runtime.graphs.runner import GraphRunner
-from etwgpu.runtime.plan_cache import cache_dir
 from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.serialization import blob, checks
 

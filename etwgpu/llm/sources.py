@@ -9,8 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from etwgpu.cache import cache_dir
 from etwgpu.errors import Error, ExportError, needing_torch
-from etwgpu.runtime.plan_cache import cache_dir
 
 FILE = "model.pte"
 DEFAULT_CONTEXT = 2048

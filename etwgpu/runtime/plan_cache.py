@@ -12,8 +12,7 @@ from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 
-from etwgpu.cache import cache_dir as cache_dir
-from etwgpu.cache import load, save
+from etwgpu.cache import cache_dir, load, save
 from etwgpu.ir.graph import Graph
 from etwgpu.ir.size_table import SizeTable
 from etwgpu.ir.sym import Sym
