@@ -11,7 +11,8 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -105,7 +106,16 @@ def verified(got: Any, want: Any, tolerance: float = 1e-4) -> float:
     return error
 
 
+@cache
 def adapter_name() -> str:
+    """Asked in another process, so that a driver which crashes cannot take the results with it."""
+    try:
+        return in_new_process(_device_name)
+    except Exception as error:
+        return f"An unknown adapter ({reason(error)})"
+
+
+def _device_name() -> str:
     from etwgpu.runtime.gpu.device import get_device
 
     return get_device().name
@@ -146,9 +156,9 @@ class Worker:
         try:
             return self.pool.submit(function, *args).result(self.timeout)
         except Exception as error:
-            if isinstance(error, TimeoutError):
+            # After any failure, since a runtime that lost its device fails from then on, and may never exit.
+            if not isinstance(error, BrokenExecutor):
                 os.kill(self.pid.result(), signal.SIGTERM)
-            # After any failure, since a runtime that lost its device fails from then on.
             self.pool.shutdown()
             self._start()
             raise

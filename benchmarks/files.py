@@ -25,7 +25,7 @@ TRANSFORMERS = ("vit", "minilm", "bert", "whisper")
 FUSED = "fused.onnx"
 # Beside a quantized .pte: the output of the same quantized model in eager.
 QUANTIZED = "quantized.npy"
-EXPORTER = ("backend", "partitioner", "serialization")
+EXPORTER = ("exporter.py", "llm/huggingface.py", "backend/**/*.py", "partitioner/*.py", "serialization/*.py")
 
 
 @cache
@@ -33,7 +33,7 @@ def digest(recipe: str, kind: str) -> str:
     """Changes with the code that makes a file of this kind."""
     sources = [Path(__file__).with_name(f"{name}.py") for name in (recipe, "models", "exports")]
     if kind in ("pte", "dynamic"):
-        sources += [path for part in EXPORTER for path in sorted((ROOT / "etwgpu" / part).rglob("*.py"))]
+        sources += [path for pattern in EXPORTER for path in sorted((ROOT / "etwgpu").glob(pattern))]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks import common, drivers, sizes
 from benchmarks.files import QUANTIZED, File, prepare
-from benchmarks.runners import TOLERANCE, has_cuda
+from benchmarks.runners import TOLERANCE, reaches_cuda
 
 # "seconds" and "error", or "failed" with the reason.
 Result = dict[str, Any]
@@ -64,7 +64,7 @@ def ours(file: File, driver: str) -> Result:
     }
     if quantize == "int8":
         products = [kernel for kernel in profile.kernels if kernel.label.startswith("matmul")]
-        result["product_seconds"] = sum(kernel.seconds for kernel in products) or profile.gpu_seconds
+        result["product_seconds"] = sum(kernel.seconds for kernel in products)
     return result
 
 
@@ -125,18 +125,18 @@ def main() -> None:
     options.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     drivers.add_option(options)
     options.add_argument("--no-cuda", action="store_true", help="measure only ours")
+    options.add_argument("--timeout", type=float, default=600, help="seconds after which a run has failed")
     common.add_cache_options(options)
     args = options.parse_args()
     files = all_files(args.small, tuple(args.cases))
     if args.prepare:
         sys.exit(not prepare(files, args.jobs))
-    workers = {driver: common.Worker() for driver in drivers.installed(args.drivers)}
+    workers = {driver: common.Worker(args.timeout) for driver in drivers.installed(args.drivers)}
     if not args.no_cuda:
-        workers["cuda"] = common.Worker()
+        workers["cuda"] = common.Worker(args.timeout)
         workers["cuda"].preload("benchmarks.cuda_kernels")
     prepare(files, args.jobs)
-    if "cuda" in workers and not workers["cuda"](has_cuda):
-        common.note("PyTorch is left out: there is no CUDA device")
+    if "cuda" in workers and not reaches_cuda(workers["cuda"]):
         del workers["cuda"]
 
     results: dict[str, dict[str, Result]] = {name: {} for name in args.cases}

@@ -5,6 +5,7 @@ import math
 import resource
 import sys
 import time
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,13 +52,11 @@ def ours(file: File, calls: int, driver: str) -> Figures:
     drivers.use(driver)
     (ids,), expected = common.load_reference(reference(file.small).path)
     count = ids.shape[1] - 1
-    calls_ = (ids[:, :count], np.arange(count)), (ids[:, count:], np.array([count]))
+    steps = (ids[:, :count], np.arange(count)), (ids[:, count:], np.array([count]))
     with etwgpu.load(file.path) as program:
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        error = max(
-            common.relative_error(program(*call)[0], logits) for call, logits in zip(calls_, expected)
-        )
-        prefill, decode = (common.median_ms(lambda c=call: program(*c), calls) for call in calls_)
+        errors = [common.relative_error(program(*step)[0], logits) for step, logits in zip(steps, expected)]
+        prefill, decode = (common.median_ms(partial(program, *step), calls) for step in steps)
         stats = program.stats
         plan = program.method().sole_executable.plan
         if stats.cpu_ops:
@@ -77,7 +76,8 @@ def ours(file: File, calls: int, driver: str) -> Figures:
         "decode": 1e3 / decode,
         "greedy": rates[0],
         "sampled": rates[1],
-        "error": error,
+        # Python's max can drop a NaN.
+        "error": float(np.max(errors)),
         "share": 1e3 / decode / limit,
         "dispatches": stats.dispatches,
         "gpu": stats.gpu_bytes / (weights + cache),

@@ -19,6 +19,7 @@ MEASURES = (
     "Int4 GEMV 16384x2048, GB/s",
     "Its share of the copy bandwidth",
 )
+FAILED = ["failed"] * len(MEASURES)
 
 
 def programs(small: bool) -> tuple[File, File, File]:
@@ -70,6 +71,14 @@ def measure(driver: str, small: bool) -> list[str]:
     ]
 
 
+def column(driver: str, small: bool) -> list[str]:
+    try:
+        return common.in_new_process(measure, driver, small)
+    except Exception as error:
+        common.note(f"{driver} failed: {common.reason(error)}")
+        return FAILED
+
+
 def main() -> None:
     options = common.parser(__doc__)
     drivers.add_option(options)
@@ -79,8 +88,9 @@ def main() -> None:
     if args.prepare or not ready:
         sys.exit(not ready)
     names = drivers.installed(args.drivers)
-    columns = [common.in_new_process(measure, driver, args.small) for driver in names]
+    columns = [column(driver, args.small) for driver in names]
     common.report(["Measure", *names], list(zip(MEASURES, *columns)), args.json)
+    sys.exit(FAILED in columns)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from benchmarks.common import Array, Call
 from benchmarks.files import FUSED, QUANTIZED
 
 # Int8 is held against the quantized model in eager. One step of difference in an early layer spreads.
-TOLERANCE = {"f32": 1e-4, "f16": 1e-2, "int8": 0.1}
+TOLERANCE = {"f32": 1e-4, "f16": 1e-2, "int8": 3e-2}
 
 
 @contextmanager
@@ -95,6 +95,17 @@ def has_cuda() -> bool:
     import torch
 
     return torch.cuda.is_available()
+
+
+def reaches_cuda(worker: common.Worker) -> bool:
+    """Says why, if it does not."""
+    try:
+        if worker(has_cuda):
+            return True
+        common.note("PyTorch is left out: there is no CUDA device")
+    except Exception as error:
+        common.note(f"PyTorch is left out: {common.reason(error)}")
+    return False
 
 
 # By name: the kind of file that a runner loads, and how.

@@ -1,20 +1,24 @@
 """From a new process to the first result, imports included, against ONNX Runtime and against depth."""
 
 import itertools
+import math
 import os
-import statistics
 import subprocess
 import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from benchmarks import common, drivers
 from benchmarks.drivers import DRIVERS
-from benchmarks.files import ROOT, File, prepare
+from benchmarks.files import CACHE, ROOT, File, prepare
 from benchmarks.runners import RUNNERS, TOLERANCE
 
 # Ours, which holds the plans and Dawn's blobs, then NVIDIA's and Mesa's.
 NO_CACHES = {"ETWGPU_CACHE": "off", "__GL_SHADER_DISK_CACHE": "0", "MESA_SHADER_CACHE_DISABLE": "true"}
+# The user's own may be turned off.
+WARM_CACHE = {"ETWGPU_CACHE": str(CACHE / "startup")}
 MODELS = {"resnet50": "ResNet-50", "stack20": "20 layers", "stack200": "200 layers"}
 PRECISIONS = ("f32", "f16")
 # A process of multiprocessing would have imported much of what etwgpu needs, before the clock starts.
@@ -87,28 +91,34 @@ def all_files(small: bool) -> list[File]:
 
 
 def first_result(case: Case, warm: bool) -> float:
-    """In milliseconds."""
-    environment = os.environ | ({} if warm else NO_CACHES)
+    """In milliseconds, or NaN if the process failed, which then has printed why."""
+    environment = os.environ | (WARM_CACHE if warm else NO_CACHES)
     if warm:
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
     if case.runner in DRIVERS:
         environment["ETWGPU_DRIVER"] = case.runner
     arguments = [*(str(file.path) for file in case.files), case.runner, str(TOLERANCE[case.precision])]
     command = [sys.executable, "-c", case.script, *arguments]
-    done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=True)
+    done = subprocess.run(command, cwd=ROOT, env=environment, stdout=subprocess.PIPE, text=True, check=False)
+    if done.returncode:
+        common.note(f"{case.title} failed, with exit status {done.returncode}")
+        return math.nan
     return float(done.stdout.split()[-1])
 
 
 def medians(cases: list[Case], warm: bool, repeats: int) -> dict[Case, float]:
     # The cases take turns, so that a slow minute of the machine costs each the same.
     rounds = [[first_result(case, warm) for case in cases] for _ in range(repeats)]
-    return dict(zip(cases, map(statistics.median, zip(*rounds))))
+    # NumPy's median is NaN if any of the times is.
+    return dict(zip(cases, np.median(rounds, axis=0).tolist()))
 
 
 def cell(times: dict[Case, float], case: Case) -> str:
-    on_wgpu = case._replace(runner="wgpu")
-    if case.runner == "dawn" and on_wgpu in times:
-        return f"{times[case]:.0f} ({times[case] / times[on_wgpu]:.2f} of wgpu's)"
+    if math.isnan(times[case]):
+        return "failed"
+    on_wgpu = times.get(case._replace(runner="wgpu"), math.nan)
+    if case.runner == "dawn" and not math.isnan(on_wgpu):
+        return f"{times[case]:.0f} ({times[case] / on_wgpu:.2f} of wgpu's)"
     return f"{times[case]:.0f}"
 
 
@@ -129,13 +139,14 @@ def main() -> None:
     if not cases:
         sys.exit("No row has these runners, models and precisions. Only resnet50 has f16, or ort in f32.")
     ready = prepare((file for case in cases for file in case.files), args.jobs)
-    if args.prepare or not ready:
+    if args.prepare:
         sys.exit(not ready)
     for case in cases:
         first_result(case, warm=True)
     columns = [medians(cases, warm, args.repeats) for warm in (True, False)]
     rows = [[case.title, *(cell(times, case) for times in columns)] for case in cases]
     common.report(["ms to the first result", "Warm caches", "Cold caches"], rows, args.json)
+    sys.exit(any(math.isnan(times[case]) for times in columns for case in cases if case.runner in DRIVERS))
 
 
 if __name__ == "__main__":

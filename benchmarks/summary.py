@@ -1,8 +1,11 @@
 """Prints the results of the main table, and the ratios that follow from them."""
 
+import argparse
+import json
 import math
 import statistics
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from benchmarks import common
@@ -137,3 +140,13 @@ def show(report: dict[str, Any]) -> None:
             for runner, result in row.items():
                 if "failed" in result:
                     print(f"\n{ROWS[model]}, {TITLES[runner]}, failed: {result['failed']}")
+
+
+def main() -> None:
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("json", type=Path, help="written by python -m benchmarks --json")
+    show(json.loads(options.parse_args().json.read_text()))
+
+
+if __name__ == "__main__":
+    main()

@@ -148,9 +148,8 @@ def start_lanes(names: Sequence[str], count: int, timeout: float) -> list[dict[s
 
 def without_missing_cuda(names: list[str], lane: dict[str, common.Worker]) -> list[str]:
     on_cuda = [name for name in names if name in CUDA]
-    if not on_cuda or lane[on_cuda[0]](runners.has_cuda):
+    if not on_cuda or runners.reaches_cuda(lane[on_cuda[0]]):
         return names
-    common.note("PyTorch is left out: there is no CUDA device")
     return [name for name in names if name not in CUDA]
 
 
@@ -200,14 +199,6 @@ def main() -> None:
     common.note(f"files ready after {time.perf_counter() - began:.0f} s")
 
     results: Results = {}
-    rows = layout(args.precisions, args.models, names, args.small)
-    for cell, result in measure(rows, lanes, args.rounds, math.ceil(args.calls / args.rounds)):
-        results.setdefault(cell.precision, {}).setdefault(cell.model, {})[cell.runner] = result
-        detail = result.get("failed") or f"{result['ms']:.3f} ms, error {result['error']:.0e}"
-        common.note(
-            f"[{time.perf_counter() - began:3.0f} s] {cell.precision} {cell.model} {cell.runner}: {detail}"
-        )
-
     report = {
         "adapter": common.adapter_name(),
         "ours": ours,
@@ -216,7 +207,16 @@ def main() -> None:
         "small": args.small,
         "results": results,
     }
-    common.save(report, args.json)
+    rows = layout(args.precisions, args.models, names, args.small)
+    for cell, result in measure(rows, lanes, args.rounds, math.ceil(args.calls / args.rounds)):
+        results.setdefault(cell.precision, {}).setdefault(cell.model, {})[cell.runner] = result
+        detail = result.get("failed") or f"{result['ms']:.3f} ms, error {result['error']:.0e}"
+        common.note(
+            f"[{time.perf_counter() - began:3.0f} s] {cell.precision} {cell.model} {cell.runner}: {detail}"
+        )
+        # A run that is cut short leaves what it has, for `python -m benchmarks.summary`.
+        common.save(report, args.json)
+
     summary.show(report)
     right = all(
         summary.is_right(result, precision)
