@@ -1,11 +1,13 @@
-"""Fixtures for what needs Dawn or matrix units, and a plain report of the tests that found none."""
+"""Fixtures for the drivers and for matrix units, and a plain report of the tests that found none."""
 
 import os
 
 import pytest
 
 from etwgpu.errors import DeviceError
+from etwgpu.runtime.gpu import discovery
 from etwgpu.runtime.gpu.device import adapters, get_device
+from tests.stray_accesses import Watcher
 
 DID_NOT_RUN = "Did not run: "
 
@@ -24,6 +26,31 @@ def dawn_device():
         return get_device(driver="dawn")
     except DeviceError as error:
         did_not_run(str(error))
+
+
+@pytest.fixture(scope="session")
+def watcher(dawn_device):
+    return Watcher(dawn_device)
+
+
+def _drivers_to_test():
+    if discovery.why_wgpu_only() or os.environ.get("ETWGPU_PLAYER"):
+        return [discovery.wanted_driver() or "wgpu"]
+    return ["dawn"] if discovery.wanted_driver() else discovery.DRIVERS
+
+
+@pytest.fixture(params=_drivers_to_test())
+def each_driver(request, monkeypatch):
+    """Runs a test on both drivers, unless the environment chooses one.
+
+    A GPU runs Dawn's shaders as they are. On a software adapter, they are watched for stray accesses.
+    """
+    monkeypatch.setenv("ETWGPU_DRIVER", request.param)
+    if request.param == "dawn" and request.getfixturevalue("dawn_device").target.software:
+        with request.getfixturevalue("watcher").watching():
+            yield
+    else:
+        yield
 
 
 @pytest.fixture(scope="session")

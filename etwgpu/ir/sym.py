@@ -215,7 +215,9 @@ def symbol(
 @_cached
 def index(name: str, extent: Size, source: Any = None) -> Size:
     """A variable in `range(extent)`."""
-    return _atom("index", (extent,), 0, builtins.max(high(extent) - 1, 0), name, 0, source)
+    # Data in a range of one element or none does not fold to zero, so that reads know to guard it.
+    least_top = 1 if source is not None and low(extent) < high(extent) else 0
+    return _atom("index", (extent,), 0, builtins.max(high(extent) - 1, least_top), name, 0, source)
 
 
 # Inspection

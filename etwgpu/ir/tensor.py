@@ -80,6 +80,10 @@ class Tensor(Arithmetic):
         pairs = zip(index, self.shape, strict=True)
         sizes = tuple(expr.as_index(i, size) if isinstance(i, Expr) else i for i, size in pairs)
         value = self._read(tuple(0 if size == 1 else i for i, size in zip(sizes, self.shape, strict=True)))
+        # Shaders hold an index that is data in its range, but an empty range has no place for it.
+        extents = [atom.args[0] for i in sizes for atom in sym.indices(i) if atom.source is not None]
+        if (exists := sym.product(extent > 0 for extent in extents)) != 1:
+            value = expr.branch(exists, value, expr.const(0, value.dtype))
         for position in index:
             if isinstance(position, Expr) and position.op == "checked":
                 value = expr.after(position, value)

@@ -14,7 +14,7 @@ from etwgpu.ir.promotion import F32, kind
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Constant, Input, State, Tensor, full
 from etwgpu.ir.tensor_graph import TensorGraph
-from etwgpu.ops import context, registry, squeezed
+from etwgpu.ops import bounds, context, registry, squeezed
 from etwgpu.ops.aten import random
 
 
@@ -28,7 +28,9 @@ def refusal(op: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str | No
 
     try:
         with shapes.requirements(), context.lowering({}):
-            registry.call(op, placeholder(args), {name: placeholder(v) for name, v in kwargs.items()})
+            made = registry.call(op, placeholder(args), {name: placeholder(v) for name, v in kwargs.items()})
+            for tensor in bounds.new_tensors(made, ()):
+                bounds.require_in_bounds(tensor)
     except Unsupported as reason:
         return str(reason)
     return None
@@ -97,16 +99,15 @@ class _Walk:
             with shapes.requirements() as required:
                 made = registry.call(node.op, args, kwargs)
                 self._follow_squeezes(node, args, made)
+                fresh = bounds.new_tensors(made, self.result.origins)
+                for tensor in fresh:
+                    bounds.require_in_bounds(tensor)
         except Unsupported as reason:
             raise Unsupported(f"{place}: {reason}") from reason
         prefix = place.replace("{", "(").replace("}", ")")
         self.result.requirements += [replace(r, message=f"{prefix}: {r.message}") for r in required]
         self._values |= {id_: value for id_, value in zip(node.results, made) if id_ is not None}
-        fresh = [value for value in made if isinstance(value, Tensor)]
-        while fresh:
-            if (tensor := fresh.pop()) not in self.result.origins:
-                self.result.origins[tensor] = position
-                fresh += tensor.operands
+        self.result.origins |= dict.fromkeys(fresh, position)
 
     def update(self, spec: StateSpec) -> None:
         state = self._values[spec.id]

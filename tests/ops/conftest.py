@@ -7,7 +7,7 @@ import etwgpu
 
 
 @pytest.fixture
-def check(export):
+def check(export, each_driver):
     """Asserts that a function gives eager's results, with every op on the GPU.
 
     One program gets the example, `runs` or else other values, and the example again.

@@ -17,6 +17,8 @@ from etwgpu.runtime.player.weights import WeightStore
 from tests.planner.random_graphs import RUNS, STEPS, Builder
 from tests.planner.random_states import StatefulModel
 
+pytestmark = pytest.mark.usefixtures("each_driver")
+
 
 def random_cases(quick):
     def decorate(test):

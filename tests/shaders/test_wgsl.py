@@ -57,13 +57,6 @@ def test_a_storage_that_is_read_and_written_has_one_slot(code):
     assert finished(code).accessors == ((Accessor(0, "load", 1), Accessor(0, "store", 1)),)
 
 
-@pytest.mark.parametrize(("extent", "unchecked"), [(N, False), (N - 1, True)], ids=["some", "maybe none"])
-def test_only_a_gather_from_what_may_be_empty_needs_bounds_checks(extent, unchecked, code):
-    position = storage(I32, 64).load((THREAD,))
-    code.value(storage(F32, extent).load((expr.as_index(position, extent),)))
-    assert finished(code).has_unchecked_addresses == unchecked
-
-
 def test_the_terms_of_a_loop_index_come_last_whatever_its_name():
     for looping, fixed in (("step", "other"), ("other", "step")):
         code = Code(Module(Target(), 64, 1))

@@ -19,7 +19,6 @@ def scatter_kernels(root: Scatter, job: Job) -> list[Kernel]:
     count = root.offsets.numel
     place = job.storage(root)
     module = Module(job.target, THREADS, sym.ceil_div(count, THREADS))
-    module.has_unchecked_addresses = True
     code = Code(module)
     item = code.define("item", count, f"group * {THREADS} + thread")
     code.line(f"if (item >= {module.size(count)}) {{ return; }}")
@@ -42,6 +41,7 @@ def scatter_kernels(root: Scatter, job: Job) -> list[Kernel]:
 def _combine(code: Code, place: Storage, word: Size, op: str, value: Expr) -> Expr:
     """Applies `op` with `value` to one word, again if another thread came between. Gives its old value."""
     module = code.module
+    module.exact_indices[word] = None
     at = code.index(word)
     before = next(module.names)
     code.values([value])

@@ -36,7 +36,6 @@ class Module:
         self.names = (f"v{n}" for n in itertools.count())
         self.features: set[str] = set()
         self.extensions: set[str] = set()
-        self.has_unchecked_addresses = False
         self.exact_indices: dict[Size, None] = {}
         self._has_barriers = False
         self._slots: dict[Storage, int] = {}
@@ -98,7 +97,6 @@ class Module:
         self.extensions |= routine.extensions
         self.exact_indices |= dict.fromkeys(routine.exact_indices)
         self._has_barriers |= routine.has_barriers
-        self.has_unchecked_addresses |= routine.has_unchecked_addresses
 
         def relocated(text: Text) -> Text:
             return tuple(piece if isinstance(piece, str) else moved[piece] for piece in text)
@@ -126,7 +124,6 @@ class Module:
             extensions=frozenset(self.extensions),
             exact_indices=tuple(self.exact_indices),
             has_barriers=self._has_barriers,
-            has_unchecked_addresses=self.has_unchecked_addresses,
         )
 
     def _slot(self, place: Storage) -> int:

@@ -84,8 +84,6 @@ class Routine:
     # The indices that must fit int32, since they are divided, compared or used as numbers.
     exact_indices: tuple[Size, ...]
     has_barriers: bool
-    # Whether data can take an address out of bounds.
-    has_unchecked_addresses: bool
 
     @cached_property
     def accessors(self) -> tuple[tuple[Accessor, ...], ...]:
