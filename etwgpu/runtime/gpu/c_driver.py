@@ -310,11 +310,17 @@ class CDriver(Driver):
 
     def put(self, buffer: GPUBuffer, offset: int, data: Bytes) -> None:
         address = self.library.wgpuBufferGetMappedRange(buffer.raw, offset, data.size + -data.size % 4)
-        _copy(_memory(address, data.size), data, buffer)
+        _copy(self._mapped(address, data.size), data, buffer)
 
     def get(self, buffer: GPUBuffer, offset: int, out: Bytes) -> None:
         address = self.library.wgpuBufferGetConstMappedRange(buffer.raw, offset, out.size + -out.size % 4)
-        _copy(out, _memory(address, out.size), buffer)
+        _copy(out, self._mapped(address, out.size), buffer)
+
+    def _mapped(self, address: int | None, size: int) -> Bytes:
+        if not address:
+            self._require_device()
+            raise DeviceError("The GPU's memory could not be mapped.")
+        return _memory(address, size)
 
     def unmap(self, buffer: GPUBuffer) -> None:
         self.library.wgpuBufferUnmap(buffer.raw)
@@ -338,10 +344,8 @@ class CDriver(Driver):
 
 
 @lru_cache(64)
-def _memory(address: int | None, size: int) -> Bytes:
+def _memory(address: int, size: int) -> Bytes:
     """An array over mapped memory. Making one takes longer than most copies, and addresses recur."""
-    if not address:
-        raise DeviceError("The GPU's memory could not be mapped.")
     return np.frombuffer(memoryview(_AnyBytes.from_address(address)), np.uint8, size)
 
 
