@@ -12,9 +12,9 @@ from etwgpu.cli import common
 from etwgpu.errors import DeviceError
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, TensorType
+from etwgpu.runtime.gpu import discovery
 from etwgpu.runtime.gpu.device import INSTALL_HINT, Device, adapters, get_device
-from etwgpu.runtime.gpu.discovery import why_slow
-from etwgpu.runtime.gpu.driver import FEATURES
+from etwgpu.runtime.gpu.driver import FEATURES, Adapter
 from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.player.weights import WeightStore
 from etwgpu.testing.tolerance import relative_error
@@ -24,6 +24,11 @@ _LIMITS = {
     "max-storage-buffer-binding-size": "a binding",
     "max-compute-workgroup-storage-size": "a workgroup",
 }
+_PACKAGES = ("etwgpu", "wgpu", "wgpudawn", "torch", "executorch")
+_GAIN = (
+    "Matrix units (NVIDIA since Turing, AMD since RDNA 3, Intel Xe2, Apple silicon) make float16 and int8 "
+    "products about three times as fast, but only Dawn can use them"
+)
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,36 +36,14 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    versions = {"python": platform.python_version()} | {
-        n: _version(n) for n in ("etwgpu", "wgpu", "torch", "executorch")
-    }
-    found: list[dict[str, Any]] = [
-        {
-            "name": adapter.name,
-            "type": adapter.info["adapter_type"],
-            "driver": adapter.info["description"],
-            "features": sorted(adapter.features),
-            "limits": dict(adapter.limits),
-        }
-        for adapter in adapters()
-    ]
+    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    found = [_describe(adapter) for adapter in adapters()]
     lines = [
         platform.platform(),
         ", ".join(f"{name} {number or 'not installed'}" for name, number in versions.items()),
     ]
     for index, entry in enumerate(found):
-        rows = [
-            ("Type", f"{entry['type']}, {entry['driver']}"),
-            (
-                "Features",
-                ", ".join(f"{name} {'yes' if name in entry['features'] else 'no'}" for name in FEATURES),
-            ),
-            (
-                "Limits",
-                ", ".join(f"{common.size(entry['limits'][key])} {what}" for key, what in _LIMITS.items()),
-            ),
-        ]
-        lines += ["", f"{index}: {entry['name']}", common.table(rows, indent=3)]
+        lines += ["", f"{index}: {entry['name']}", common.table(_rows(entry), indent=3)]
 
     data: dict[str, Any] = {
         "versions": versions,
@@ -86,14 +69,51 @@ def run(args: argparse.Namespace) -> int:
         advice = []
         if code:
             advice.append("Update the graphics driver, or choose another adapter with --device.")
-        if reason := why_slow():
-            advice.append(f"This is the slower of two drivers, since {reason}.")
+        if not device.target.dawn:
+            advice += _advice_on_wgpu()
         if device.target.software:
             advice.append(f"This adapter is the CPU. If the machine has a GPU: {INSTALL_HINT}")
     if not versions["executorch"]:
         advice.append('To export models too, run this in a clone of etwgpu: pip install ".[export]"')
     common.emit(args, data | {"ok": not code, "advice": advice}, *lines, *advice)
     return code
+
+
+def _describe(adapter: Adapter) -> dict[str, Any]:
+    return {
+        "name": adapter.name,
+        "type": adapter.info["adapter_type"],
+        "driver": adapter.info["description"],
+        "through": adapter.driver,
+        "features": sorted(adapter.features),
+        "matrices": [shape._asdict() for shape in adapter.matrices],
+        "limits": dict(adapter.limits),
+    }
+
+
+def _rows(entry: dict[str, Any]) -> list[tuple[str, str]]:
+    features = [f"{name} {'yes' if name in entry['features'] else 'no'}" for name in FEATURES]
+    limits = [f"{common.size(entry['limits'][key])} {what}" for key, what in _LIMITS.items()]
+    rows = [
+        ("Type", f"{entry['type']}, {entry['driver']}, through {entry['through']}"),
+        ("Features", ", ".join(features)),
+        ("Limits", ", ".join(limits)),
+    ]
+    if entry["matrices"]:
+        shapes = ["{terms} to {sums} {m}x{n}x{k}".format_map(shape) for shape in entry["matrices"]]
+        rows.append(("Matrices", ", ".join(shapes)))
+    return rows
+
+
+def _advice_on_wgpu() -> list[str]:
+    advice = []
+    if reason := discovery.why_slow():
+        advice.append(f"This is the slower of two ways to wgpu, since {reason}.")
+    if setting := discovery.why_wgpu_only():
+        advice.append(f"{_GAIN}, and {setting}.")
+    elif failure := discovery.start_dawn().failure:
+        advice.append(f"{_GAIN}, and {failure}")
+    return advice
 
 
 def _version(package: str) -> str | None:

@@ -24,12 +24,15 @@ _ADAPTER_TOGGLES = ("vulkan_enable_f16_on_nvidia",)
 TOGGLES_ON = ("disable_workgroup_init", "disable_polyfills_on_integer_div_and_mod")
 # On a software driver a stray access would end the process, so there the bounds stay checked.
 TOGGLES_ON_GPU = ("disable_robustness",)
-# Dawn's checks of its own compiler lengthen a cold load, and `ShaderCache` has a checksum of its own.
 TOGGLES_OFF = (
     "timestamp_quantization",
+    # Dawn's checks of its own compiler lengthen a cold load.
     "enable_spirv_validation",
     "enable_tint_ir_validation_asserts",
+    # `ShaderCache` has a checksum of its own.
     "blob_cache_hash_validation",
+    # It would be compiled at every start.
+    "use_placeholder_fragment_in_vertex_only_pipeline",
 )
 # Dawn translates commands during the submit, while the GPU waits. So a few dispatches go first, and
 # each further batch is translated while the one before it runs.

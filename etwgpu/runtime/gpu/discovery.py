@@ -12,8 +12,7 @@ from etwgpu.runtime.gpu.driver import Adapter
 
 NVIDIA = 0x10DE
 DRIVERS = ("wgpu", "dawn")
-DAWN_HINT = 'Run this in a clone of etwgpu: pip install ".[dawn]"'
-_NO_ADAPTER = "it finds no adapter"
+_DAWN_HINT = 'Run this in a clone of etwgpu: pip install ".[dawn]"'
 _PREFERENCE = {"DiscreteGPU": 0, "IntegratedGPU": 1, "CPU": 3}
 
 # Held while a driver starts or a device opens.
@@ -22,7 +21,7 @@ starting = threading.RLock()
 
 class DawnStart(NamedTuple):
     adapters: tuple[Adapter, ...]
-    # Why there are none, as a clause.
+    # Why there are none, as the end of a sentence, and then the way out.
     failure: str | None
 
 
@@ -62,10 +61,7 @@ def adapters(driver: str | None = None) -> tuple[Adapter, ...]:
         if driver == "dawn":
             found, failure = start_dawn()
             if failure:
-                hint = "" if failure == _NO_ADAPTER else f" {DAWN_HINT}"
-                raise DeviceError(
-                    f"Dawn was asked for, but {failure}. Without ETWGPU_DRIVER, wgpu is used.{hint}"
-                )
+                raise DeviceError(f"Dawn was asked for in place of wgpu, but {failure}")
             return found
         on_wgpu = _start_wgpu(public_api=why_slow() is not None)
         if driver == "wgpu" or why_wgpu_only():
@@ -94,8 +90,8 @@ def start_dawn() -> DawnStart:
     try:
         found = _start(dawn.adapters)
     except DeviceError as error:
-        return DawnStart((), str(error))
-    return DawnStart(found, None if found else _NO_ADAPTER)
+        return DawnStart((), f"{error}. {_DAWN_HINT}")
+    return DawnStart(found, None if found else "it finds no adapter. Update the graphics driver.")
 
 
 @cache

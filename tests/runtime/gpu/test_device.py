@@ -1,17 +1,16 @@
-import ctypes
 import os
-import subprocess
-import sys
-import textwrap
-from pathlib import Path
+import re
 
 import pytest
 
 from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Shader
-from etwgpu.runtime.gpu import webgpu_h, wgpu_native
+from etwgpu.runtime.gpu import wgpu_native
 from etwgpu.runtime.gpu.device import Device, adapters, get_device
 from etwgpu.runtime.gpu.discovery import why_slow
+from tests.drivers import did_not_run
+from tests.runtime.gpu.headers import check_structs
+from tests.runtime.gpu.processes import in_a_process, linux_only
 
 WGPU = {"ETWGPU_DRIVER": "wgpu", "ETWGPU_PUBLIC_API": "0"}
 DRIVERS = {
@@ -48,38 +47,7 @@ def test_the_fast_driver_runs_unless_the_library_is_another(monkeypatch):
 def test_each_struct_is_laid_out_as_in_the_header_that_wgpu_ships():
     from wgpu.backends.wgpu_native import ffi
 
-    names = {
-        "Text": "StringView",
-        "Chain": "ChainedStruct",
-        "MapCallbackInfo": "BufferMapCallbackInfo",
-        "DeviceCallbackInfo": "RequestDeviceCallbackInfo",
-        "LostCallbackInfo": "DeviceLostCallbackInfo",
-        "ErrorCallbackInfo": "UncapturedErrorCallbackInfo",
-        "BufferLayout": "BufferBindingLayout",
-        "SamplerLayout": "SamplerBindingLayout",
-        "TextureLayout": "TextureBindingLayout",
-        "LayoutEntry": "BindGroupLayoutEntry",
-        "GroupLayoutDescriptor": "BindGroupLayoutDescriptor",
-        "PipelineDescriptor": "ComputePipelineDescriptor",
-        "GroupEntry": "BindGroupEntry",
-        "GroupDescriptor": "BindGroupDescriptor",
-        "TimestampWrites": "PassTimestampWrites",
-        "PassDescriptor": "ComputePassDescriptor",
-    }
-    declared = [*vars(webgpu_h).values(), *vars(wgpu_native).values()]
-    structs = [
-        kind for kind in declared if type(kind) is type(ctypes.Structure) and hasattr(kind, "_fields_")
-    ]
-    assert len(structs) > 25
-    for ours in structs:
-        theirs = ffi.typeof("WGPU" + names.get(ours.__name__, ours.__name__))
-        offsets = {getattr(ours, name).offset for name, _ in ours._fields_}
-        assert ctypes.sizeof(ours) == ffi.sizeof(theirs), ours
-        assert offsets <= {field.offset for _, field in theirs.fields} or ours.__name__ == "InstanceExtras", (
-            ours
-        )
-    limits = [name.lower() for name, _ in ffi.typeof("WGPULimits").fields[1:]]
-    assert limits == [name.replace("-", "") for name in webgpu_h.LIMITS]
+    check_structs(ffi, wgpu_native)
 
 
 def test_each_compiling_thread_gets_its_own_error(device):
@@ -99,58 +67,6 @@ def test_adapters_are_chosen_by_index_or_name():
     for selector in ("no such adapter", 15, -1):
         with pytest.raises(DeviceError, match="No adapter matches .* 0: "):
             get_device(selector)
-
-
-PRELUDE = """
-import ctypes, os, sys, numpy as np, pytest
-from etwgpu.errors import DeviceError
-from etwgpu.runtime import plan_cache
-from etwgpu.runtime.gpu import dawn_h, wgpu_native
-from etwgpu.runtime.gpu.device import get_device
-from etwgpu.runtime.graphs.runner import GraphRunner
-from etwgpu.runtime.player.weights import WeightStore
-from etwgpu.runtime.player import transfers
-from tests.runtime import plans
-
-def load(plan, data=None):
-    plan_cache.make_plan = lambda *_: plan
-    store = WeightStore(get_device(), lambda key: memoryview(data[key]))
-    program = GraphRunner(plans.vector_graph(), store)
-    program.prepare()
-    return program
-
-def works(program, n=3):
-    x = np.arange(n, dtype="f")
-    np.testing.assert_array_equal(program.run([x])[0], x + 2)
-
-def undeclared(name):
-    on_dawn = get_device().target.dawn
-    return (dawn_h.exports() if on_dawn else wgpu_native._library().__getitem__)(name)
-
-def live_objects():
-    if get_device().target.dawn:
-        usage = (ctypes.c_uint64 * 7)()
-        undeclared("wgpu_dawn_memory_usage")(get_device().driver.device, usage)
-        return usage[0]
-    report = (ctypes.c_size_t * 4 * 32)()
-    undeclared("wgpuGenerateReport")(ctypes.c_void_p(get_device().adapter.instance), report)
-    return sum(registry[1] for registry in report)
-"""
-linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals or /proc")
-
-
-def in_a_process(script, **env):
-    """What these tests guard against would abort or hang the test run."""
-    done = subprocess.run(
-        [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
-        cwd=Path(__file__).parents[3],
-        env=os.environ | {"ETWGPU_CACHE": "off"} | env,
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert done.returncode == 0 and "Exception ignored" not in done.stderr, done.stderr[-3000:]
-    return done
 
 
 def test_a_lost_device_raises(driver):
@@ -188,6 +104,14 @@ def test_running_out_of_memory_raises_and_the_program_goes_on(driver):
     hoard.clear()
     works(program)
     """
+    if get_device().target.software:
+        # Mesa 26's lavapipe crashes where it gets no memory. The system's may be older.
+        if driver is not WGPU:
+            pytest.skip("Dawn does not run on an older one. test_dawn.py has it report the error.")
+        driver = driver | {"VK_DRIVER_FILES": None}
+        describe = "from etwgpu.runtime.gpu.device import adapters; print([a.info for a in adapters()][:1])"
+        if not re.search(r"Mesa 2[23]\.", in_a_process(describe, **WGPU, VK_DRIVER_FILES=None).stdout):
+            did_not_run("Running out of memory takes a GPU, or a system with Mesa 22 or 23.")
     in_a_process(script, **driver)
 
 
