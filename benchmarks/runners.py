@@ -13,7 +13,8 @@ from benchmarks import common, drivers
 from benchmarks.common import Array, Call
 from benchmarks.files import FUSED, QUANTIZED
 
-# Int8 is held against the quantized model in eager. One step of difference in an early layer spreads.
+# Int8 is held against the quantized model in eager. In ResNet-50, a few codes that round the other way
+# spread to 3e-3, and another input differs by 5e-2.
 TOLERANCE = {"f32": 1e-4, "f16": 1e-2, "int8": 3e-2}
 
 

@@ -48,6 +48,7 @@ def test_ray_data_predicts_every_row_in_order(tmp_path):
     ("command", "row"),
     [
         ("benchmarks --models minilm --runners etwgpu", "MiniLM"),
+        ("benchmarks.kernels --no-cuda", "Attention 1x1500"),
         ("benchmarks.quantized", "Int4 GEMV"),
         ("benchmarks.llm", "etwgpu"),
         ("benchmarks.web --models minilm --calls 1", "MiniLM"),
@@ -82,11 +83,12 @@ Pending.result = wrong
     "command",
     [
         "benchmarks --models minilm --runners etwgpu",
+        "benchmarks.kernels --no-cuda --cases f16",
         "benchmarks.quantized",
         "benchmarks.device",
         "benchmarks.dynamic --models minilm",
         "benchmarks.memory --models minilm",
-        "benchmarks.startup --runners etwgpu --repeats 1",
+        "benchmarks.startup --runners etwgpu --repeats 1 --models stack20",
     ],
 )
 def test_a_benchmark_fails_on_a_wrong_result(command, tmp_path):
