@@ -14,6 +14,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import etwgpu
+from etwgpu.runtime.gpu.device import get_device
 
 
 class Scorer(nn.Module):
@@ -132,6 +133,14 @@ def test_a_program_pickles_by_path_or_with_its_bytes(program, path):
     assert len(pickled) < 1000
     check(pickle.loads(pickled))
     check(pickle.loads(pickle.dumps(etwgpu.load(bytearray(path.read_bytes())))))
+
+
+def test_a_program_on_a_given_device_pickles_with_its_driver(path, each_driver, monkeypatch):
+    device = get_device()
+    monkeypatch.delenv("ETWGPU_DRIVER")
+    with etwgpu.load(path, device=device) as program, pickle.loads(pickle.dumps(program)) as copy:
+        assert copy.device is device
+        check(copy)
 
 
 def test_a_closed_program_frees_its_memory_and_says_so(path):

@@ -6,9 +6,9 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 
 from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Shader
@@ -77,6 +77,10 @@ class Device:
 
     def __repr__(self) -> str:
         return f"<Device {self.name}>"
+
+    def __reduce__(self) -> tuple[Callable[[int], "Device"], tuple[int]]:
+        driver = self.adapter.driver
+        return partial(get_device, driver=driver), (adapters(driver).index(self.adapter),)
 
     def use(self) -> "threading.RLock":
         forks.refuse_in_child()

@@ -82,16 +82,18 @@ def test_a_long_call_keeps_its_order_over_several_submits():
     in_a_process(script, ETWGPU_DRIVER="dawn")
 
 
-def test_dawns_report_of_no_memory_raises_and_the_program_goes_on():
+def test_a_buffer_that_dawn_cannot_allocate_raises_and_the_program_goes_on():
+    """Dawn has a link for a buffer's descriptor that makes the allocation fail."""
     script = """
-    from wgpudawn._lib._wgpu_dawn import lib
-    from etwgpu.runtime.gpu import webgpu_h
+    from etwgpu.runtime.gpu import webgpu_h as h
     program = load(plans.chain(2))
     works(program)
-    inject = undeclared("wgpuDeviceInjectError")
-    inject(get_device().driver.device, lib.WGPUErrorType_OutOfMemory, webgpu_h.text("no room"))
+    fake = h.struct("FakeOOM", chain=h.Chain, at_map=ctypes.c_uint32 * 2, at_device=ctypes.c_uint32)
+    link, descriptor = fake(h.Chain(type=0x00050040), at_device=1), h.BufferDescriptor
+    h.BufferDescriptor = lambda **fields: descriptor(ctypes.addressof(link), **fields)
     with pytest.raises(DeviceError, match="The GPU is out of memory"):
         works(program, 9000)
+    h.BufferDescriptor = descriptor
     works(program, 9000)
     """
     in_a_process(script, ETWGPU_DRIVER="dawn")

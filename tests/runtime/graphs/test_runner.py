@@ -96,7 +96,7 @@ def test_results_on_the_device_outlive_the_next_call_and_the_program(executable)
         program.run([first])
 
 
-def test_eight_threads_share_one_executable(executable):
+def test_eight_threads_share_one_executable(each_driver, executable):
     program = executable(lambda *_: plans.chain(3))
 
     def work(seed):

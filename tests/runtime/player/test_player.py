@@ -202,7 +202,7 @@ def test_a_failure_in_any_stage_leaves_the_state_as_it_was(device, profiled):
     np.testing.assert_array_equal(run([0, 0, 0, 0]), total * 2)
 
 
-def test_an_interrupted_call_is_undone_as_far_as_it_came():
+def test_an_interrupted_call_is_undone_as_far_as_it_came(each_driver):
     player = Player(plans.ledger(), store := store_of(get_device()))
     x = np.arange(1, 5, dtype="i")
     line = 0
@@ -264,7 +264,7 @@ def test_faults_and_checks_raise_and_leave_the_player_usable(device):
     assert call(player, np.array([1, -2], "i"))[1] == 1
 
 
-def test_a_profile_times_each_dispatch_that_ran():
+def test_a_profile_times_each_dispatch_that_ran(each_driver):
     player, timings = Player(plans.paged(1 << 20), store_of(get_device())), []
     x = np.arange(262_144 + 64, dtype="f")
     np.testing.assert_array_equal(call(player, x, timings=timings)[0], x + 1)
