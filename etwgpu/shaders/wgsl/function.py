@@ -14,6 +14,7 @@ from etwgpu.shaders.wgsl.statements import Statements
 from etwgpu.shaders.wgsl.storage import MAX_INDEX, WORDS, Storage
 
 _WORDS = (I32, U32)
+FOUR = True
 _BITS = (I32, U32, I64)
 # Any other arithmetic is the library function named after the op and its operands' type.
 _OPERATORS = {
@@ -99,6 +100,14 @@ class Code(Statements):
         a, b = map(self._exact, atom.args)
         if atom.op in ("min", "max"):
             return self.let(f"{atom.op}({a}, {b})")
+        divisor = atom.args[1]
+        if not sym.low(divisor) <= 0 <= sym.high(divisor):
+            return self._divide(atom, a, b)
+        # The size of an empty tensor. What a GPU makes of a division by zero is undefined.
+        result = self._divide(atom, a, self.let(f"select({b}, 1, {b} == 0)"))
+        return self.let(f"select({result}, 0, {b} == 0)") if atom.op == "floordiv" else result
+
+    def _divide(self, atom: sym.Atom, a: str, b: str) -> str:
         if all(map(sym.never_negative, atom.args)):
             return self.let(f"i32(u32({a}) {'/' if atom.op == 'floordiv' else '%'} u32({b}))")
         return self.call("index_div" if atom.op == "floordiv" else "index_mod", a, b)
@@ -107,12 +116,10 @@ class Code(Statements):
         """An index that is data. It is held in its range, so that the shader needs no bounds checks."""
         (extent,) = atom.args
         position = self._address(atom.source)
-        if sym.low(extent) not in range(1, MAX_INDEX + 1):
-            self.module.has_unchecked_addresses = True
-            return position
         if atom.source.op == "checked" and atom.source.sizes == (extent,):
             return position
-        return self.let(f"i32(min(u32({position}), u32({self.index(extent - 1)})))")
+        last = min(extent - 1, MAX_INDEX) if isinstance(extent, int) else extent - 1
+        return self.let(f"i32(min(u32({position}), u32({self.index(last)})))")
 
     def _address(self, node: Expr) -> str:
         outer = self._in_address
@@ -325,6 +332,8 @@ class Code(Statements):
             return
         if itemsize >= 4:
             words = [f"bitcast<{WORDS[itemsize // 4]}>({value})" for value in values]
+        elif place.dtype is DType.float16 and len(values) == 4 and not self.module.target.swiftshader and FOUR:
+            words = [self.call("pack_four_f16", f"vec4f({', '.join(values)})")]
         else:
             per_word = 4 // itemsize
             starts = range(0, len(values), per_word)

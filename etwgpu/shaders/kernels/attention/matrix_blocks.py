@@ -63,4 +63,6 @@ def candidates(
 ) -> list[MatrixBlock]:
     """The blocks that the device can run, the most promising first."""
     blocks = [MatrixBlock(shape, 4 * shape.m, keys, 4) for keys in (64, 32, 16)]
+    if target.software:
+        blocks.insert(0, MatrixBlock(shape, 2 * shape.m, shape.k, 2))
     return [block for block in blocks if block.fits(target, depth, width)]

@@ -49,6 +49,11 @@ def prepared(code: Code, weights: Sequence[Expr]) -> list[Weight]:
     return result
 
 
+def expanded(code: Code, weights: Sequence[Expr]) -> list[Expr]:
+    """Their values, not yet rounded to their own type."""
+    return [value if scale is None else value * scale for value, scale in prepared(code, weights)]
+
+
 def accumulate(total: Expr, row: Sequence[Expr], weights: Sequence[Weight]) -> Expr:
     for scale, group in itertools.groupby(zip(row, weights), key=lambda pair: pair[1][1]):
         partial = total if scale is None else None

@@ -12,6 +12,7 @@ from etwgpu.ir.promotion import widened
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Tensor
 from etwgpu.shaders.job import Job
+from etwgpu.shaders.kernels.matmul import dequantize
 from etwgpu.shaders.wgsl.function import Function, Load
 from etwgpu.shaders.wgsl.module import Module
 from etwgpu.shaders.wgsl.storage import WORDS
@@ -87,11 +88,10 @@ class Loader:
             "term": terms // self.per_vector if k_major else terms,
         }
         self._module = module
+        self._term_type = term_type
         load = self._function()
         self._terms = self._terms_of_vector(job, operand, load.indices)
-        per_word = self.per_vector // 4
-        words = [word(self._terms[n * per_word :][:per_word], term_type) for n in range(4)]
-        self._declare(load, words)
+        self._declare(load)
 
     def load(self, line: str, step: str, term: str) -> str:
         """A value of `held_type`."""
@@ -118,9 +118,17 @@ class Loader:
             return [operand.read(job, batch, line, first + term * count + n) for n in range(count)]
         return [operand.read(job, batch, line * count + n, first + term) for n in range(count)]
 
-    def _declare(self, load: Function, words: list[Expr]) -> None:
+    def _vector(self, code: Function) -> str:
+        terms = self._terms
+        if self._term_type is DType.float16 and dequantize.bits(terms[0]) < 16:
+            terms = dequantize.expanded(code, terms)
+        per_word = self.per_vector // 4
+        words = [word(terms[n * per_word :][:per_word], self._term_type) for n in range(4)]
+        return f"vec4u({', '.join(code.values(words))})"
+
+    def _declare(self, load: Function) -> None:
         """Words that need work are held as they come from memory. Doing it at once would wait for them."""
-        result = f"vec4u({', '.join(load.values(words))})"
+        result = self._vector(load)
         raw: list[str] = []
         held: dict[Load, str] = {}
         for fetched, name in load.loads.items():
@@ -131,7 +139,7 @@ class Loader:
             self.held_type = f"array<u32, {len(raw)}>"
             load.line(f"return {self.held_type}({', '.join(raw)});")
             unpack = self._function(f"held: {self.held_type}", held=held)
-            unpack.line(f"return vec4u({', '.join(unpack.values(words))});")
+            unpack.line(f"return {self._vector(unpack)};")
         else:
             self.held_type = "vec4u"
             load.line(f"return {result};")

@@ -77,4 +77,7 @@ class MatrixTile:
 @lru_cache(maxsize=1024)
 def candidates(target: Target, shape: MatrixShape, split_k_bytes: int, product: Product) -> dict[MatrixTile, float]:
     """The tiles that the device can run, each with its modelled time."""
-    return {MatrixTile(shape, 32, 32, 16): 1.0}
+    if target.software:
+        tile = MatrixTile(shape, 2 * shape.m, 2 * shape.n, 4)
+        return {replace(tile, split_k=-(-product.words // 2**15) or 1): 1.0}
+    return {MatrixTile(shape, 64, 64, 32): 1.0}

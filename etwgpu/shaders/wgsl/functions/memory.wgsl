@@ -29,6 +29,15 @@ fn pack_f16(x: f32) -> u32 {
     return select(beyond, pack2x16float(vec2f(x, 0.0)), magnitude(x) < 0x477ff000u);
 }
 
+// The same for four values, which are nearly always in range.
+fn pack_four_f16(v: vec4f) -> vec2u {
+    let most = max(max(magnitude(v.x), magnitude(v.y)), max(magnitude(v.z), magnitude(v.w)));
+    if (most < 0x477ff000u) {
+        return vec2u(pack2x16float(v.xy), pack2x16float(v.zw));
+    }
+    return vec2u(pack_f16(v.x) | (pack_f16(v.y) << 16u), pack_f16(v.z) | (pack_f16(v.w) << 16u));
+}
+
 fn pack_bf16(x: f32) -> u32 { return bitcast<u32>(x) >> 16u; }
 
 // Python's `//` and `%`. Drivers disagree about WGSL's own on negative numbers.
