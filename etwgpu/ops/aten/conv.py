@@ -7,7 +7,8 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from etwgpu.ir import shapes, sym
+from etwgpu.ir import expr, shapes, sym
+from etwgpu.ir.dtype import DType
 from etwgpu.ir.expr import Expr, Index
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Constant, Map, Tensor, build, variables
@@ -17,6 +18,9 @@ from etwgpu.ops.registry import lowers
 
 # Up to this many taps, a depthwise convolution is one unrolled expression.
 MAX_UNROLLED_TAPS = 64
+# Where this many windows hold each pixel of an image, a pass that packs its pixels pays.
+MANY_READS = 9
+_AFFINE = ("read", "const", "cast", "sub", "mul", "settled")
 
 
 @dataclass(frozen=True)
@@ -95,6 +99,9 @@ def convolve(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor
     # Channels run fastest within a window, so that a channels-last input loads four at a time.
     # An image has too few for that, and its rows are what lies together.
     image = isinstance(depth, int) and depth < 4
+    if depth == 3 and groups == 1 and _reads_pixels_often(axes):
+        pixels = _with_fourth_channel(x, must_be_zero=False)
+        return convolve(pixels, _with_fourth_channel(weight, must_be_zero=True), axes, groups)
     order = (1, *spatial) if image else (*spatial, 1)
 
     def patch(group: Size, row: Size, column: Size) -> Expr:
@@ -107,6 +114,43 @@ def convolve(x: Tensor, weight: Tensor, axes: list[Axis], groups: int) -> Tensor
     columns = packed.permute(0, *order).reshape(groups, filters // groups, window * depth).transpose()
     product = matmul(patches, columns).transpose(0, 1)
     return product.reshape(batch, *lengths, filters).movedim(-1, 1)
+
+
+def _reads_pixels_often(axes: list[Axis]) -> bool:
+    window = sym.product(axis.taps for axis in axes)
+    return isinstance(window, int) and window >= MANY_READS * math.prod(axis.stride for axis in axes)
+
+
+def _with_fourth_channel(x: Tensor, must_be_zero: bool) -> Tensor:
+    """`x` with the channels of a pixel side by side in memory. The new one is zero, or else finite."""
+    shape = (x.shape[0], 4, *x.shape[2:])
+
+    def packed(source: Tensor) -> Tensor:
+        return build(shape, lambda *index: padded_at(source, index)).materialized(0, *range(2, x.rank), 1)
+
+    codes = _codes(x)
+    if codes is None:
+        return packed(x)
+    packed_codes = packed(codes)
+
+    def element(n: Size, channel: Size, *place: Size) -> Expr:
+        def read(operand: Tensor, index: Index) -> Expr:
+            return packed_codes.at(n, channel, *place) if operand is codes else operand.at(*index)
+
+        assert isinstance(x, Map)
+        value = x.inlined((n, sym.min(channel, 2), *place), read)
+        return expr.branch(channel < 3, value, expr.const(0, x.dtype)) if must_be_zero else value
+
+    return build(shape, element)
+
+
+def _codes(x: Tensor) -> Tensor | None:
+    """The bytes of which `x` is the dequantized form, if it is."""
+    if not isinstance(x, Map) or not all(part.op in _AFFINE for part in x.parts):
+        return None
+    if any(read.sizes != variables(x.shape) for read in x.reads):
+        return None
+    return next((y for y in x.operands if y.dtype in (DType.int8, DType.uint8) and y.shape == x.shape), None)
 
 
 def transposed_filters(weight: Tensor, groups: int) -> Tensor:

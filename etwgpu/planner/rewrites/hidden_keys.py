@@ -35,6 +35,8 @@ def skip_hidden_keys(graph: TensorGraph) -> TensorGraph:
 def _skip(x: Tensor) -> Tensor | None:
     if not isinstance(x, Attention) or not x.terms or x.key_range is not None:
         return None
+    if (unmasked := _without_even_mask(x)) is not None:
+        return unmasked
     causal = _as_causal(x)
     return _with_key_range(x) if causal is None else causal
 
@@ -100,6 +102,17 @@ def _with_key_range(x: Attention) -> Attention | None:
     return Attention(x.q, x.k, x.v, x.score, x.terms, x.causal, x.empty_row_value, key_range)
 
 
+def _without_even_mask(x: Attention) -> Attention | None:
+    """A mask that is the same number everywhere, as transformers makes for a call that has none."""
+    if len(x.terms) != 1 or not formula.is_generated(x.terms[0]):
+        return None
+    mask = formula.of(x.terms[0], formula.is_generated)
+    if (number := _number(mask)) is None:
+        return None
+    score = x.score_of(DOT, [expr.const(number, mask.dtype)])
+    return Attention(x.q, x.k, x.v, score, (), x.causal, x.empty_row_value)
+
+
 def _as_causal(x: Attention) -> Attention | None:
     """A mask that is made from the indices, and hides just the keys past a diagonal."""
     bias = _bias(x.score)
@@ -144,6 +157,8 @@ def _number(value: Expr) -> float | None:
     """The value of simple arithmetic on constants."""
     if value.op == "const":
         return float(value.detail) if value.dtype is F32 else value.detail
+    if value.dtype is BOOL and isinstance(known := formula.as_size(value), int):
+        return known
     args = [_number(arg) for arg in value.args]
     if value.op not in _ON_NUMBERS or None in args or (value.op == "not" and value.dtype is not BOOL):
         return None

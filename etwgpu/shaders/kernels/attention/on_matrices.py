@@ -46,16 +46,21 @@ def on_matrices(root: Attention, job: Job, choice: Choice[MatrixBlock], when: Si
         writer.k.prefetch("start")
         writer.v.prefetch("start")
         writer.k.commit("start")
+        writer.k.prefetch("min(start + 1, stop - 1)")
     code.barrier()
+    writer.multiply_keys()
     with code.loop("step", "start", "stop"):
         code.line("let following = min(step + 1, stop - 1);")
-        writer.k.prefetch("following")
-        writer.store_scores()
+        code.barrier()
+        writer.store_dots()
+        writer.k.commit("following")
         writer.v.commit("step")
+        writer.k.prefetch("min(step + 2, stop - 1)")
         writer.v.prefetch("following")
         code.barrier()
+        # The matrix units take the next step's keys while the threads weigh this step's.
+        writer.multiply_keys()
         writer.weigh()
-        writer.k.commit("following")
         writer.rescale_if_needed()
         writer.add_values()
     writer.finish()
@@ -98,6 +103,7 @@ class _Writer:
         self.depth, self.width = block.padded(int(root.q.shape[-1]), int(root.shape[-1]))
         self._rows = range(block.queries // (block.down * shape.m))
         self._columns = range(self.width // (block.across * shape.n))
+        self._keys = range(block.keys // (block.across * shape.n))
         self._run = block.keys // 4 // block.team
         # Eight threads reach memory at once, and in eight rows they share no bank.
         self._teams = Teams(block.threads, block.team, 8)
@@ -128,6 +134,8 @@ class _Writer:
         code.line("var row_sum = 0.0f;")
         for i, j in itertools.product(self._rows, self._columns):
             code.line(f"var total{i}_{j} = {self.matrices.zero};")
+        for i, j in itertools.product(self._rows, self._keys):
+            code.line(f"var dots{i}_{j} = {self.matrices.zero};")
 
     def hold_queries(self) -> None:
         """They pass through workgroup memory once, and stay in registers."""
@@ -140,20 +148,18 @@ class _Writer:
             self.code.line(f"let query{i}_{k} = {q.factor('left', at, sums_rows=True)};")
         self.code.barrier()
 
-    def store_scores(self) -> None:
-        code = self.code
+    def multiply_keys(self) -> None:
         shape = self.shape
-        columns = range(self.block.keys // (self.block.across * shape.n))
-        for i, j in itertools.product(self._rows, columns):
-            code.line(f"var dots{i}_{j} = {self.matrices.zero};")
-        for k, j in itertools.product(range(0, self.depth, shape.k), columns):
+        for i, j in itertools.product(self._rows, self._keys):
+            self.code.line(f"dots{i}_{j} = {self.matrices.zero};")
+        for k, j in itertools.product(range(0, self.depth, shape.k), self._keys):
             at = f"x * {self.k.offset(0, shape.n)} + {self.k.offset(k, j * self.block.across * shape.n)}"
             keys = self.k.factor("right", at, sums_rows=True)
             for i in self._rows:
                 self.matrices.multiply_add(f"dots{i}_{j}", f"query{i}_{k}", keys)
-        # Until here, other subgroups may be reading the last step's weights and values.
-        code.barrier()
-        for i, j in itertools.product(self._rows, columns):
+
+    def store_dots(self) -> None:
+        for i, j in itertools.product(self._rows, self._keys):
             self.matrices.store_sums(f"dots{i}_{j}", self._place(i, j), self.block.pitch)
 
     def weigh(self) -> None:
@@ -253,7 +259,7 @@ class _Writer:
 
     def _in_band(self) -> Iterator[tuple[int, int, str]]:
         """The totals with their places, each in a block that runs for its band."""
-        count = self.block.keys // (self.block.across * self.shape.n)
+        count = len(self._keys)
         for first in self._columns[::count]:
             with self.code.block(f"if (band == {first // count * self.block.keys // 4})"):
                 for i, j in itertools.product(self._rows, self._columns[first : first + count]):

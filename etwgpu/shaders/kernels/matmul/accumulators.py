@@ -30,8 +30,6 @@ class Accumulator(ABC, Generic[TileT, StageT]):
 
     # Whether to load the last step twice, rather than branch around the prefetch after it.
     always_prefetches = False
-    # With two, the steps' stages take turns in workgroup memory, which spares a barrier.
-    buffers = 1
 
     def __init__(self, code: Code, tile: TileT, dtype: DType, a: Loader, b: Loader) -> None:
         self.code = code

@@ -155,3 +155,4 @@ class Loader:
 
 
 HOLD = False
+

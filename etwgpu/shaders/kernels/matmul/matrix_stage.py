@@ -23,8 +23,6 @@ class MatrixStage(Stage):
         self.matrices = matrices
         self.side = side
         self.base = base
-        # The vectors by which the stage is moved at present, where it has two places.
-        self.shift = "0"
         self._lines, length = (side, loader.terms) if loader.k_major else (loader.terms, side)
         self._width = length // loader.per_vector
         self.pitch = self._width | 1
@@ -44,14 +42,14 @@ class MatrixStage(Stage):
 
     def factor(self, side: Side, offset: str, sums_rows: bool = False) -> str:
         """Loads the matrix at `offset`. Its product sums over the terms, or else with `sums_rows` the rows."""
-        start = f"({self.base} + {self.shift}) * {16 // self.matrices.element_bytes}"
+        start = self.base * 16 // self.matrices.element_bytes
         k_major = self.loader.k_major != sums_rows
         return self.matrices.load_factor(side, f"{start} + {offset}", self.pitch, k_major)
 
     def commit(self, step: str) -> None:
         name = self.loader.name
         for n, vector in enumerate(self._unpacked(step)):
-            home = f"home_{name} + {self.shift} + {n * self._sweep * self.pitch}"
+            home = f"home_{name} + {n * self._sweep * self.pitch}"
             copiers = min(self._lines - n * self._sweep, self._sweep) * self._width
             if copiers == self.code.module.threads:
                 self.matrices.write(home, vector)

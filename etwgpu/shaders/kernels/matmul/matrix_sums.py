@@ -29,18 +29,17 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
     def __init__(self, code: Code, tile: MatrixTile, dtype: DType, a: Loader, b: Loader) -> None:
         super().__init__(code, tile, dtype, a, b)
         shape = tile.shape
-        self.buffers = tile.buffers
         self._rows = range(tile.m // (tile.down * shape.m))
         self._columns = range(tile.n // (tile.across * shape.n))
         self._gap = tile.threads // (tile.n // 4)
-        self._buffer = sum(
+        stages = sum(
             stage_vectors(side, tile.terms, loader.per_vector, loader.k_major)
             for side, loader in ((tile.m, a), (tile.n, b))
         )
-        self._band = tile.m
-        while 16 * tile.sums_vectors(self._band) > code.module.target.max_workgroup_bytes:
-            self._band //= 2
-        self.matrices = Matrices(code, shape, max(self._buffer * tile.buffers, tile.sums_vectors(self._band)))
+        # Workgroup memory limits how many workgroups a core runs, so the sums take what the stages leave.
+        bands = [rows for rows in range(tile.least_band, tile.m + 1, tile.least_band) if tile.m % rows == 0]
+        self._band = max((rows for rows in bands if tile.sums_vectors(rows) <= stages), default=bands[0])
+        self.matrices = Matrices(code, shape, max(stages, tile.sums_vectors(self._band)))
         code.line(f"let x = i32(subgroup % {tile.across}u);")
         code.line(f"let y = i32(subgroup / {tile.across}u % {tile.down}u);")
         code.line(f"let slice = i32(subgroup / {tile.across * tile.down}u % {tile.sliced_k}u);")
@@ -50,8 +49,6 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
     def stages(self) -> tuple[MatrixStage, MatrixStage]:
         a = MatrixStage(self.matrices, self.loaders[0], self.tile.m, "first_a", 0)
         b = MatrixStage(self.matrices, self.loaders[1], self.tile.n, "first_b", a.end)
-        if self.tile.buffers == 2:
-            a.shift = b.shift = f"(step & 1) * {self._buffer}"
         return a, b
 
     def add_product(self, a: MatrixStage, b: MatrixStage) -> None:
@@ -69,10 +66,10 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
 
     def results(self, epilogue: Epilogue) -> None:
         code = self.code
-        at_once = max(min(self.ROWS_AT_ONCE, self._band // self._gap), 1)
+        at_once = min(self.ROWS_AT_ONCE, -(-self._band // self._gap))
         with self._each_row(at_once):
             lines = ["line", *(code.let(f"line + {n * self._gap}") for n in range(1, at_once))]
-            if not sym.divides(self.tile.m, epilogue.rows):
+            if self._band % (at_once * self._gap) or not sym.divides(self.tile.m, epilogue.rows):
                 lines[1:] = [code.let(f"select(line, {other}, {other} < height)") for other in lines[1:]]
             rows = [f"first_a + band + {line}" for line in lines]
             epilogue.deliver_rows(rows, "first_b + quad * 4", [self._total(line) for line in lines])
@@ -90,6 +87,9 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
         tile = self.tile
         rows = code.module.size(self.loaders[0].rows)
         code.line(f"let quad = i32(thread_number % {tile.n // 4}u);")
+        top = code.let(f"i32(thread_number / {tile.n // 4}u)")
+        if tile.threads % (tile.n // 4):
+            top = code.let(f"select({tile.m}, {top}, {top} < {self._gap})")
         with code.loop("band", "0", str(tile.m), self._band):
             code.barrier()
             for first in range(0, tile.m, self._band):
@@ -97,7 +97,7 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
                     self._lay_out(first)
             code.barrier()
             code.line(f"let height = min({self._band}, {rows} - first_a - band);")
-            with code.loop("line", f"i32(thread_number / {tile.n // 4}u)", "height", at_once * self._gap):
+            with code.loop("line", top, "height", at_once * self._gap):
                 yield
 
     def _lay_out(self, first: int) -> None:

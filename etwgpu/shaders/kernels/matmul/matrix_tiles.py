@@ -14,7 +14,6 @@ class MatrixTile:
     """A workgroup makes `m` by `n` results, `k` words of terms at a step, in products of `shape`.
 
     Its subgroups lie `down` by `across` over the results. `sliced_k` and `split_k` are as in `Tile`.
-    With two `buffers`, a step is staged while slower subgroups still multiply the last.
     """
 
     shape: MatrixShape
@@ -25,11 +24,11 @@ class MatrixTile:
     across: int = 2
     sliced_k: int = 1
     split_k: int = 1
-    buffers: int = 1
+    ahead: int = 1
 
     def __str__(self) -> str:
         subgroups = f"{self.down}x{self.across}"
-        return f"matrices {self.m}x{self.n}x{self.k}/{subgroups}/{self.sliced_k}/{self.split_k}/{self.buffers}"
+        return f"matrices {self.m}x{self.n}x{self.k}/{subgroups}/{self.sliced_k}/{self.split_k}/{self.ahead}"
 
     @property
     def term_type(self) -> DType:
@@ -49,6 +48,11 @@ class MatrixTile:
         return self.down * self.across * self.sliced_k * self.shape.lanes
 
     @property
+    def least_band(self) -> int:
+        """The rows in which each subgroup has one row of matrices."""
+        return self.down * self.shape.m
+
+    @property
     def sums_pitch(self) -> int:
         """The vectors from one row of sums to the next. Padding keeps a matrix's rows off one bank."""
         return self.n * DTYPES[self.shape.sums].itemsize // 16 + 2
@@ -61,12 +65,12 @@ class MatrixTile:
         shape = self.shape
         per_vector = self.terms // self.quads
         stages = sum(
-            max(side * (self.quads + 1), self.terms * (side // per_vector + 1) * (per_vector == 8))
+            max(side * (self.quads | 1), self.terms * (side // per_vector | 1) * (per_vector == 8))
             for side in (self.m, self.n)
         )
-        vectors = max(stages * self.buffers, self.sums_vectors(self.down * shape.m))
+        vectors = max(stages, self.sums_vectors(self.least_band))
         return (
-            self.m % (self.down * shape.m) == 0
+            self.m % self.least_band == 0
             and self.n % (self.across * shape.n) == 0
             and self.terms % (self.sliced_k * shape.k) == 0
             and max(self.n // 4, self.quads) <= self.threads <= MAX_THREADS
