@@ -48,10 +48,10 @@ class Reduce(Primitive):
 
 
 class Matmul(Primitive):
-    """`[*batch, m, k]` times `[*batch, k, n]`, summed in float32 or int32."""
+    """`[*batch, m, k]` times `[*batch, k, n]`, summed in float32 or int32, as befits `b`."""
 
     def __init__(self, a: Tensor, b: Tensor) -> None:
-        super().__init__((*a.shape[:-1], b.shape[-1]), widened(a.dtype))
+        super().__init__((*a.shape[:-1], b.shape[-1]), widened(b.dtype))
         self.a = a
         self.b = b
         self.operands = (a, b)

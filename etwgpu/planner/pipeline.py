@@ -17,8 +17,10 @@ from etwgpu.planner.in_place import Placement, place_writes
 from etwgpu.planner.materialize import materialize
 from etwgpu.planner.memory import allocate
 from etwgpu.planner.rewrites import REWRITES
+from etwgpu.planner.rewrites.integer_products import multiply_row_codes
 from etwgpu.planner.storage import Storages, assign_storages
 from etwgpu.planner.verify import verify
+from etwgpu.shaders.wgsl.matrices import best_shape
 
 Result: TypeAlias = TensorGraph | Placement | set[Tensor] | Fusion | Storages | Schedule
 # Takes the name of a pass, and its result.
@@ -47,7 +49,9 @@ def plan(
 
     tensors = ops.lower(graph, data, dict(options.size_hints), options.outputs)
     watch("lower", tensors)
-    for rewrite in REWRITES:
+    # Float16 units are twice as fast as int8 ones that must stop for each scale.
+    on_int8_units = not half and best_shape(target, "i8") is not None
+    for rewrite in (*REWRITES, multiply_row_codes) if on_int8_units else REWRITES:
         tensors = rewrite(tensors)
         watch(rewrite.__name__, tensors)
     placement = place_writes(tensors, options.undo)

@@ -30,6 +30,41 @@ def multiply_integers(graph: TensorGraph) -> TensorGraph:
     return rewrite(graph, _multiply)
 
 
+def multiply_row_codes(graph: TensorGraph) -> TensorGraph:
+    """Where each row has a scale and a zero of its own, they are applied after the product of its codes.
+
+    The weights keep their scales, which may change along the sum. Only matrix units gain from this.
+    """
+    return rewrite(graph, _row_codes_product)
+
+
+def _row_codes_product(x: Tensor) -> Tensor | None:
+    if not isinstance(x, Matmul) or not _is_dequantized(x.a) or x.b.dtype is not F32:
+        return None
+    value = formula.expand(formula.of(x.a, _is_dequantized))
+    if value.op != "mul" or not _has_codes(x.b):
+        return None
+    steps, scale = value.args
+    code, zero = steps.args if steps.op == "sub" else (steps, None)
+    if code.op != "cast" or code.args[0].op != "read" or code.args[0].dtype is not DType.int8:
+        return None
+    if any(x.rank - 1 in formula.dims_used(part, x.a.shape) for part in (scale, zero) if part is not None):
+        return None
+    total: Tensor = Matmul(build(x.a.shape, lambda *_: code.args[0]), x.b)
+    if zero is not None:
+        total -= reduce("add", x.b, [-2]) * formula.smallest(zero, x.a.shape)
+    return total * formula.smallest(scale, x.a.shape)
+
+
+def _has_codes(weights: Tensor) -> bool:
+    """Whether they are signed codes of up to eight bits, times scales."""
+    value = formula.of(weights)
+    if value.op != "read" or not isinstance(value.detail, Map) or value.detail.body.op != "mul":
+        return False
+    code = formula.expand(value.detail.body.args[0], lambda source: source.dtype is not F32)
+    return code.op == "cast" and (code.args[0].op == "nibble" or code.args[0].dtype is DType.int8)
+
+
 def _multiply(x: Tensor) -> Tensor | None:
     if x.dtype is F32 and isinstance(x, Matmul):
         return _matrix_product(x)

@@ -1,6 +1,8 @@
 """A Driver over Dawn, which can use a GPU's matrix units."""
 
 import ctypes
+import mmap
+import sys
 from collections.abc import Mapping, Sequence
 from ctypes import c_uint32, c_void_p, pointer
 from itertools import count, starmap
@@ -13,7 +15,7 @@ from etwgpu.runtime.gpu import dawn_h, quiet
 from etwgpu.runtime.gpu import webgpu_h as h
 from etwgpu.runtime.gpu.c_driver import CAdapter, CDriver, MapRequest, Reference
 from etwgpu.runtime.gpu.dawn_cache import ShaderCache
-from etwgpu.runtime.gpu.driver import Adapter, Commands, Driver, Encoded, GPUBuffer, Layout, Pipeline, explain
+from etwgpu.runtime.gpu.driver import Adapter, Commands, Driver, Encoded, GPUBuffer, Layout, Pipeline, Usage, explain
 
 # Vulkan, Metal and D3D12.
 _BACKENDS = (6, 5, 4)
@@ -112,9 +114,30 @@ class Dawn(CDriver):
         codes = [*(adapter.codes[name] for name in features), dawn_h.FEATURE_THREAD_SAFETY]
         if adapter.matrices and "subgroup" in features:
             codes.append(dawn_h.FEATURE_MATRICES)
+        # Other systems have other rules for such memory.
+        self._can_share = sys.platform == "linux" and bool(
+            adapter.library.wgpuAdapterHasFeature(adapter.raw, dawn_h.FEATURE_HOST_POINTER)
+        )
+        if self._can_share:
+            codes.append(dawn_h.FEATURE_HOST_POINTER)
+        # By address, the memory that the GPU may still write. A Ctrl-C cannot land in a builtin.
+        self._shared: dict[int, mmap.mmap] = {}
+        self._on_dispose = dawn_h.Callback(self._shared.pop)
         on = TOGGLES_ON if adapter.software else TOGGLES_ON + TOGGLES_ON_GPU
         toggles = dawn_h.toggles(on, TOGGLES_OFF, following=self._cache.descriptor)
         super().__init__(adapter, codes, limits, pointer(toggles.chain))
+
+    def shared(self, nbytes: int) -> tuple[GPUBuffer, memoryview] | None:
+        if not self._can_share:
+            return None
+        size = nbytes + -nbytes % mmap.PAGESIZE
+        memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+        self._shared[address] = memory
+        host = dawn_h.HostPointer(h.Chain(type=dawn_h.STYPE_HOST_POINTER), address, self._on_dispose, address)
+        descriptor = h.BufferDescriptor(ctypes.addressof(host), usage=Usage.SHARED, size=size)
+        made = self.library.wgpuDeviceCreateBuffer(self.device, descriptor)
+        return GPUBuffer(self._own(made, self.library.wgpuBufferRelease), size, Usage.SHARED), memoryview(memory)
 
     def pipeline(self, shader: Shader, layout: Layout) -> Pipeline:
         with self._cache.serving(shader):

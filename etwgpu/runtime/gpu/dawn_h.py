@@ -22,15 +22,18 @@ VERSION = "0.32.0.4"
 INSTANCE_TIMED_WAIT = 1
 INSTANCE_MANY_DEVICES = 3
 FEATURE_THREAD_SAFETY = 0x00050004
+FEATURE_HOST_POINTER = 0x0005000F
 FEATURE_MATRICES = 0x00050034
 STYPE_CACHE = 0x00050007
 STYPE_TOGGLES = 0x0005000A
+STYPE_HOST_POINTER = 0x00050012
 STYPE_MATRIX_CONFIGS = 0x0005003B
 COMPONENT_TYPES = {1: "f32", 2: "f16", 3: "u32", 4: "i32", 5: "u8", 6: "i8"}
 
 # Both take the size and address of a key, and then those of a value.
 LoadCallback = CFUNCTYPE(c_size_t, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p, c_void_p)
 StoreCallback = CFUNCTYPE(None, c_size_t, c_void_p, c_size_t, c_void_p, c_void_p, c_void_p)
+Callback = CFUNCTYPE(None, c_void_p)
 
 LoadCallbackInfo = h.struct("LoadCallbackInfo", next=c_void_p, callback=LoadCallback, userdata=c_void_p * 2)
 StoreCallbackInfo = h.struct(
@@ -66,6 +69,7 @@ MatrixConfig = h.struct(
     subgroup_sizes=c_uint32 * 2,
 )
 MatrixConfigs = h.struct("MatrixConfigs", chain=h.Chain, count=c_size_t, configs=POINTER(MatrixConfig))
+HostPointer = h.struct("HostPointer", chain=h.Chain, pointer=c_void_p, dispose=Callback, userdata=c_void_p)
 WaitInfo = h.struct("WaitInfo", future=h.Future, completed=c_uint32)
 
 FUNCTIONS: Mapping[str, h.Signature] = {

@@ -25,6 +25,7 @@ class Usage(enum.IntEnum):
     UNIFORM = 0x40 | 0x08
     UPLOAD = 0x02 | 0x04
     DOWNLOAD = 0x01 | 0x08
+    SHARED = 0x08
     TIMESTAMPS = 0x200 | 0x04
 
 
@@ -130,6 +131,13 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def _buffer(self, size: int, usage: Usage) -> GPUBuffer: ...
+
+    def shared(self, nbytes: int) -> tuple[GPUBuffer, memoryview] | None:
+        """A buffer that is ordinary memory of this process, if the driver can make one.
+
+        A copy to it has arrived once a download of the same submit is mapped. The memory outlasts the device.
+        """
+        return None
 
     @abc.abstractmethod
     def write(self, buffer: GPUBuffer, offset: int, data: NDArray[Any]) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from etwgpu.errors import DeviceError
 
 _forked = False
+_children = 0
 
 
 def in_child(action: Callable[[], None]) -> None:
@@ -18,6 +19,18 @@ def in_child(action: Callable[[], None]) -> None:
 def watch() -> None:
     """Call this before the driver is loaded."""
     in_child(_mark)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_parent=_count)
+
+
+def count() -> int:
+    """Changes whenever this process forks."""
+    return _children
+
+
+def _count() -> None:
+    global _children
+    _children += 1
 
 
 def _mark() -> None:

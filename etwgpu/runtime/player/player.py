@@ -22,6 +22,7 @@ from etwgpu.runtime.gpu.driver import (
     Pipeline,
     Usage,
 )
+from etwgpu.runtime.player.loans import Loans
 from etwgpu.runtime.player.sizes import MAX_GROUPS, Outgrown, Sizing, Submit, fault_message, grid
 from etwgpu.runtime.player.transfers import Piece, Span, Transfer, roomy
 from etwgpu.runtime.player.warmup import SHARED, prepare
@@ -133,9 +134,12 @@ class Player:
         self._sized: tuple[Mapping[str, int], int] | None = None
         self._values: list[int] = []
         self._launches: list[Launch] = []
-        # At the live sizes: the shape of each output, and the bytes of all that are tensors.
+        # At the live sizes: the shape of each output, and by its position the bytes of each tensor.
         self._shapes: list[tuple[int, ...]] = []
-        self._output_spans: list[Span] = []
+        self._output_spans: dict[int, list[Span]] = {}
+        self._loans = Loans(driver)
+        # The shapes of the last call that read its results.
+        self._read_shapes: list[tuple[int, ...]] = []
         # The parameters go up with every call. That costs less than a write of their own when they change.
         self._sizes: list[Piece] = []
         written = {i for stage in self._sizing.stages for i in self._written_states(stage)}
@@ -197,7 +201,8 @@ class Player:
         self._reached = None
         self._launches = []
         self._sizes = []
-        self._output_spans = []
+        self._output_spans = {}
+        self._loans.clear()
         self._states = []
         self._latest = None
         for held in (self._buffers, self._private, self._idle, self._groups, self._bound, self._pipelines):
@@ -234,13 +239,15 @@ class Player:
             pending.result()
             symbols = {**symbols, stage.readback.symbol: int(word.view(np.int64)[0])}
         kept, outgoing = self._keep() if keep else ([], [])
-        spans = self._output_spans if read else []
-        extra = Commands(incoming, (), outgoing)
+        lent, direct = self._lend() if read else ({}, [])
+        copied = [own for position, own in self._output_spans.items() if read and position not in lent]
+        spans = [span for own in copied for span in own]
+        extra = Commands(incoming, (), outgoing + direct)
         pending = self._send(symbols, uploads, spans, work, extra, playing, repeatable and playing == 0)
         # The GPU is at work by now.
         pending.kept = kept
         if read:
-            self._make_room(pending)
+            self._make_room(pending, lent)
         else:
             pending.results = kept or self._numbers()
         return pending
@@ -326,18 +333,36 @@ class Player:
                 )
         return results, outgoing
 
-    def _make_room(self, pending: Pending) -> None:
-        """Gives the call its results, with new arrays that its downloads will fill."""
+    def _lend(self) -> tuple[dict[int, Bytes], list[Copy]]:
+        """By their positions, the results that need no download, and the copies that fill those."""
+        lent = {}
+        direct: list[Copy] = []
+        for position, spans in self._output_spans.items():
+            if len(spans) == 1:
+                ((source, nbytes),) = spans
+                if loan := self._loans.take(nbytes, recurs=self._shapes == self._read_shapes):
+                    buffer, lent[position] = loan
+                    direct.append((source, 0, buffer, 0, nbytes + -nbytes % 4))
+        self._read_shapes = self._shapes
+        return lent, direct
+
+    def _make_room(self, pending: Pending, lent: Mapping[int, Bytes]) -> None:
+        """Gives the call its results: those that are lent, and new arrays that its downloads will fill."""
         pending.results = self._numbers()
         for position, out in enumerate(self.plan.outputs):
-            if isinstance(out, Port):
-                pending.results[position] = array = np.empty(self._shapes[position], out.dtype.numpy)
+            if not isinstance(out, Port):
+                continue
+            shape = self._shapes[position]
+            if position in lent:
+                pending.results[position] = lent[position].view(out.dtype.numpy).reshape(shape)
+            else:
+                pending.results[position] = array = np.empty(shape, out.dtype.numpy)
                 pending.downloads += self._segments(array.reshape(array.size).view(np.uint8))
 
     def _size_outputs(self) -> None:
         segment = self.plan.segment_bytes
         self._shapes = []
-        self._output_spans = []
+        self._output_spans = {}
         for out, rows in zip(self.plan.outputs, self._sizing.outputs, strict=True):
             shape = tuple(self._values[row] for row in rows)
             if isinstance(out, Port):
@@ -345,8 +370,10 @@ class Player:
                     n for dim, n in enumerate(shape, -len(shape)) if n != 1 or dim not in out.optional
                 )
                 nbytes = math.prod(shape) * out.dtype.itemsize
-                for i, start in zip(out.buffers, range(0, nbytes, segment)):
-                    self._output_spans.append((self._buffers[i], min(nbytes - start, segment)))
+                self._output_spans[len(self._shapes)] = [
+                    (self._buffers[i], min(nbytes - start, segment))
+                    for i, start in zip(out.buffers, range(0, nbytes, segment))
+                ]
             self._shapes.append(shape)
 
     def _resize(self, symbols: Mapping[str, int], number: int) -> None:

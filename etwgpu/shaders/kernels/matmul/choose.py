@@ -12,8 +12,9 @@ from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Kernel
 from etwgpu.shaders.kernels.matmul import gemv, matrix_tiles, row_ranges, tiles
 from etwgpu.shaders.kernels.matmul.loaders import operands_of
+from etwgpu.shaders.kernels.matmul.scaled_sums import shares_scales
 from etwgpu.shaders.kernels.matmul.tiled import AnyTile, tiled_kernels
-from etwgpu.shaders.wgsl.matrices import best_shape
+from etwgpu.shaders.wgsl.matrices import DTYPES, best_shape
 
 
 def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
@@ -51,13 +52,22 @@ def _term_type(root: Matmul, job: Job) -> DType:
 
 def _matrix_shape(root: Matmul, job: Job) -> MatrixShape | None:
     """How the matrix units take the product, if that keeps the precision that was asked for."""
-    if root.a.dtype is root.b.dtype is DType.int8:
-        return best_shape(job.target, "i8")
+    if root.a.dtype is DType.int8:
+        shape = best_shape(job.target, "i8")
+        return shape if shape and (root.b.dtype is DType.int8 or _group(root, job, shape)) else None
     shape = best_shape(job.target, "f16")
     if shape is None or root.dtype is not F32:
         return None
     is_exact = root.a.dtype is root.b.dtype is DType.float16 and shape.sums == "f32"
     return shape if job.context.half or is_exact else None
+
+
+def _group(root: Matmul, job: Job, shape: MatrixShape | None) -> int:
+    """For codes times weights with scales, how many terms the units can sum between two scales. Or 0."""
+    if shape is None or root.a.dtype is not DType.int8 or root.dtype is not F32:
+        return 0
+    groups = (group for group in (64, 32, 16) if group % shape.k == 0)
+    return next((group for group in groups if shares_scales(job, operands_of(root)[1], group)), 0)
 
 
 def _tiled_routes(job: Job, floor: int) -> Iterator[Kernel]:
@@ -67,17 +77,18 @@ def _tiled_routes(job: Job, floor: int) -> Iterator[Kernel]:
     *batch, rows, columns = root.shape
     term_type = _term_type(root, job)
     shape = _matrix_shape(root, job)
+    group = _group(root, job, shape)
     usual = tiles.Product(
         batch=sym.typical(sym.product(batch)),
         m=max(sym.typical(rows), 1),
         n=max(sym.typical(columns), job.columns),
         k=sym.typical(root.a.shape[-1]),
-        itemsize=term_type.itemsize,
+        itemsize=(DTYPES[shape.terms] if shape else term_type).itemsize,
     )
 
     def candidates(split_k_bytes: int, product: tiles.Product) -> dict[AnyTile, float]:
         if shape:
-            return {**matrix_tiles.candidates(job.target, shape, split_k_bytes, product)}
+            return {**matrix_tiles.candidates(job.target, shape, group, split_k_bytes, product)}
         return {**tiles.candidates(job.target, split_k_bytes, product)}
 
     for route in row_ranges.cover(candidates, job.context.split_k_bytes, usual, floor, sym.high(rows)):

@@ -44,11 +44,9 @@ class Operand:
         order = [dim for dim in job.order(self.tensor) if dim >= rank - 2]
         return order[-1:] != [rank - 3 - self.k_dim]
 
-    def read(self, job: Job, batch: Size, row: Size, k: Size) -> Expr:
-        """An element in its register type, or zero past an edge."""
+    def element(self, job: Job, batch: Size, row: Size, k: Size) -> Expr:
         at = shapes.unflatten(batch, self.tensor.shape[:-2])
-        value = job.read(self.tensor, (*at, row, k) if self.k_dim == -1 else (*at, k, row))
-        return expr.branch((row < self.rows) * (k < self.depth), value.to(widened(self.tensor.dtype)), 0)
+        return job.read(self.tensor, (*at, row, k) if self.k_dim == -1 else (*at, k, row))
 
 
 def operands_of(root: Matmul) -> tuple[Operand, Operand]:
@@ -75,6 +73,7 @@ class Loader:
     ) -> None:
         self.name = operand.name
         self.rows = operand.rows
+        self.depth = operand.depth
         self.terms = terms
         self.k_major = k_major
         self.per_vector = 16 // term_type.itemsize
@@ -114,9 +113,14 @@ class Loader:
         batch, line, step, term = indices
         first = step * self.terms
         count = self.per_vector
+
+        def read(row: Size, k: Size) -> Expr:
+            value = operand.element(job, batch, row, k).to(widened(self._term_type))
+            return expr.branch((row < operand.rows) * (k < operand.depth), value, 0)
+
         if self.k_major:
-            return [operand.read(job, batch, line, first + term * count + n) for n in range(count)]
-        return [operand.read(job, batch, line * count + n, first + term) for n in range(count)]
+            return [read(line, first + term * count + n) for n in range(count)]
+        return [read(line * count + n, first + term) for n in range(count)]
 
     def _vector(self, code: Function) -> str:
         terms = self._terms
@@ -135,7 +139,7 @@ class Loader:
             lanes = range(fetched.width)
             held[fetched] = f"{WORDS[fetched.width]}({', '.join(f'held[{len(raw) + n}]' for n in lanes)})"
             raw += [name] if fetched.width == 1 else [f"{name}[{n}]" for n in lanes]
-        if (0 < len(raw) < 4 or (len(raw) == 8 and len(held) == 2 and HOLD)) and not load.loads_in_blocks:
+        if 0 < len(raw) < 4 and not load.loads_in_blocks:
             self.held_type = f"array<u32, {len(raw)}>"
             load.line(f"return {self.held_type}({', '.join(raw)});")
             unpack = self._function(f"held: {self.held_type}", held=held)
@@ -152,7 +156,3 @@ class Loader:
         function = Function(self._module, self._extents, values, held)
         function.loop_index("step", self._extents["step"])
         return function
-
-
-HOLD = False
-

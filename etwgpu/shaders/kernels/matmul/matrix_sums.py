@@ -36,10 +36,8 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
             stage_vectors(side, tile.terms, loader.per_vector, loader.k_major)
             for side, loader in ((tile.m, a), (tile.n, b))
         )
-        # Workgroup memory limits how many workgroups a core runs, so the sums take what the stages leave.
-        bands = [rows for rows in range(tile.least_band, tile.m + 1, tile.least_band) if tile.m % rows == 0]
-        self._band = max((rows for rows in bands if tile.sums_vectors(rows) <= stages), default=bands[0])
-        self.matrices = Matrices(code, shape, max(stages, tile.sums_vectors(self._band)))
+        self._first_sum, self._band = self._arrange(stages)
+        self.matrices = Matrices(code, shape, max(stages, self._first_sum + tile.sums_vectors(self._band)))
         code.line(f"let x = i32(subgroup % {tile.across}u);")
         code.line(f"let y = i32(subgroup / {tile.across}u % {tile.down}u);")
         code.line(f"let slice = i32(subgroup / {tile.across * tile.down}u % {tile.sliced_k}u);")
@@ -52,11 +50,24 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
         return a, b
 
     def add_product(self, a: MatrixStage, b: MatrixStage) -> None:
+        self._multiply(a, b, range(0, self.tile.terms, self.tile.shape.k * self.tile.sliced_k))
+
+    def _arrange(self, stages: int) -> tuple[int, int]:
+        """The vector at which the sums lie, and the rows of a band, given the vectors of the stages.
+
+        Workgroup memory limits how many workgroups a core runs, so the sums take no more than the stages.
+        """
+        tile = self.tile
+        bands = [rows for rows in range(tile.least_band, tile.m + 1, tile.least_band) if tile.m % rows == 0]
+        return 0, max((rows for rows in bands if tile.sums_vectors(rows) <= stages), default=bands[0])
+
+    def _multiply(self, a: MatrixStage, b: MatrixStage, terms: range) -> None:
+        """Takes the matrices that start at these terms of the step."""
         tile = self.tile
         shape = tile.shape
         own_a = self.code.let(f"y * {a.offset(shape.m, 0)} + slice * {a.offset(0, shape.k)}")
         own_b = self.code.let(f"x * {b.offset(shape.n, 0)} + slice * {b.offset(0, shape.k)}")
-        for k in range(0, tile.terms, shape.k * tile.sliced_k):
+        for k in terms:
             rows = (a.offset(i * tile.down * shape.m, k) for i in self._rows)
             lefts = [a.factor("left", f"{own_a} + {row}") for row in rows]
             columns = (b.offset(j * tile.across * shape.n, k) for j in self._columns)
@@ -110,7 +121,7 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
         for i, j in itertools.product(self._rows, self._columns):
             line = i * tile.down * shape.m - first
             if 0 <= line < self._band:
-                at = f"{own} + {line * pitch + j * tile.across * width}"
+                at = f"{own} + {self._first_sum + line * pitch + j * tile.across * width}"
                 self.matrices.store_sums(f"sums{i}_{j}", at, pitch)
 
     def _total(self, line: str) -> str:
@@ -121,7 +132,7 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
     def _slices(self, line: str, vector: str) -> list[str]:
         pitch = self.tile.sums_pitch
         starts = range(0, self.tile.sums_vectors(self._band), self._band * pitch)
-        return [self.matrices.read(f"{line} * {pitch} + {vector} + {start}") for start in starts]
+        return [self.matrices.read(f"{line} * {pitch} + {vector} + {self._first_sum + start}") for start in starts]
 
 
 class HalfMatrixSums(MatrixSums):

@@ -25,6 +25,8 @@ class MatrixTile:
     sliced_k: int = 1
     split_k: int = 1
     ahead: int = 1
+    # How many terms share a scale that the sums must take, or 0.
+    group: int = 0
 
     def __str__(self) -> str:
         subgroups = f"{self.down}x{self.across}"
@@ -68,7 +70,7 @@ class MatrixTile:
             max(side * (self.quads | 1), self.terms * (side // per_vector | 1) * (per_vector == 8))
             for side in (self.m, self.n)
         )
-        vectors = max(stages, self.sums_vectors(self.least_band))
+        vectors = stages + self.sums_vectors(self.m) if self.group else max(stages, self.sums_vectors(self.least_band))
         return (
             self.m % self.least_band == 0
             and self.n % (self.across * shape.n) == 0
@@ -79,9 +81,9 @@ class MatrixTile:
 
 
 @lru_cache(maxsize=1024)
-def candidates(target: Target, shape: MatrixShape, split_k_bytes: int, product: Product) -> dict[MatrixTile, float]:
+def candidates(target: Target, shape: MatrixShape, group: int, split_k_bytes: int, product: Product) -> dict[MatrixTile, float]:
     """The tiles that the device can run, each with its modelled time."""
     if target.software:
-        tile = MatrixTile(shape, 2 * shape.m, 2 * shape.n, 4)
+        tile = MatrixTile(shape, 2 * shape.m, 2 * shape.n, max(group // 4, 4), group=group)
         return {replace(tile, split_k=-(-product.words // 2**15) or 1): 1.0}
-    return {MatrixTile(shape, 64, 64, 32): 1.0}
+    return {MatrixTile(shape, 64, 64, 16, group=group): 1.0}

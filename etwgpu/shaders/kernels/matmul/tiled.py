@@ -18,6 +18,7 @@ from etwgpu.shaders.kernels.matmul.epilogue import Epilogue
 from etwgpu.shaders.kernels.matmul.loaders import Loader, Operand, operands_of
 from etwgpu.shaders.kernels.matmul.matrix_sums import HalfMatrixSums, MatrixSums
 from etwgpu.shaders.kernels.matmul.matrix_tiles import MatrixTile
+from etwgpu.shaders.kernels.matmul.scaled_sums import Codes, ScaledSums
 from etwgpu.shaders.kernels.matmul.stage import Fragment
 from etwgpu.shaders.kernels.matmul.tiles import Tile
 from etwgpu.shaders.wgsl.function import Code
@@ -43,9 +44,12 @@ def tiled_kernels(
     own_steps = sym.ceil_div(steps, tile.split_k)
     module = Module(job.target, tile.threads, sym.product(batch) * tile.split_k * down * across, when)
     code = Code(module)
+    left, right = operands_of(root)
+    if isinstance(tile, MatrixTile) and tile.group:
+        right = Codes(right.name, right.tensor, right.k_dim)
     a, b = (
         Loader(module, job, operand, term_type, terms, _loads_along_k(job, operand, tile, term_type))
-        for operand in operands_of(root)
+        for operand in (left, right)
     )
     epilogue = Epilogue(code, job, root, tile.split_k, ceiling)
 
@@ -57,7 +61,11 @@ def tiled_kernels(
     code.line(f"let start = part * {size(own_steps)};")
     code.line(f"let stop = min(start + {size(own_steps)}, {size(steps)});")
     if isinstance(tile, MatrixTile) or tile.staged:
-        sums = _accumulator(tile, term_type)(code, tile, root.dtype, a, b)
+        sums: Accumulator[Any, Any]
+        if isinstance(tile, MatrixTile) and isinstance(right, Codes):
+            sums = ScaledSums(code, tile, a, b, right.declare_scales(module, job, tile.group))
+        else:
+            sums = _accumulator(tile, term_type)(code, tile, root.dtype, a, b)
         _staged(code, sums, steps)
         sums.results(epilogue)
         iterations = sums.iterations(own_steps)
