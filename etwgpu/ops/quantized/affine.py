@@ -98,7 +98,9 @@ def quantize(
     def element(value: Expr, inverse: Expr | Number, zero: Expr | Number) -> Expr:
         steps = value.to(F32).call("settled") * inverse
         if isinstance(zero, int) and max(high - zero, zero - low) < 2**22:
-            return (_small_to_integer(steps.call("saturate", low - zero, high - zero)) + zero).to(output_dtype)
+            return (_small_to_integer(steps.call("saturate", low - zero, high - zero)) + zero).to(
+                output_dtype
+            )
         return (steps.call("round") + expr.of(zero, F32)).call("saturate", low, high).to(output_dtype)
 
     return pointwise(element, x, _spread(inverse, x, block_size), _spread(zero_point, x, block_size))

@@ -15,7 +15,18 @@ from etwgpu.runtime.gpu import dawn_h, quiet
 from etwgpu.runtime.gpu import webgpu_h as h
 from etwgpu.runtime.gpu.c_driver import CAdapter, CDriver, MapRequest, Reference
 from etwgpu.runtime.gpu.dawn_cache import ShaderCache
-from etwgpu.runtime.gpu.driver import Adapter, Commands, Driver, Encoded, GPUBuffer, Layout, Pipeline, Usage, explain
+from etwgpu.runtime.gpu.driver import (
+    Adapter,
+    Commands,
+    Driver,
+    Encoded,
+    GPUBuffer,
+    Launch,
+    Layout,
+    Pipeline,
+    Usage,
+    explain,
+)
 
 # Vulkan, Metal and D3D12.
 _BACKENDS = (6, 5, 4)
@@ -42,6 +53,7 @@ FIRST_BATCH = 8
 BATCH_GROWTH = 2
 # Python sees a Ctrl-C only between two sleeps.
 _SLEEP_NANOSECONDS = 50_000_000
+_EMPTY_PASSES = 4
 
 
 def adapters() -> list[Adapter]:
@@ -137,7 +149,9 @@ class Dawn(CDriver):
         host = dawn_h.HostPointer(h.Chain(type=dawn_h.STYPE_HOST_POINTER), address, self._on_dispose, address)
         descriptor = h.BufferDescriptor(ctypes.addressof(host), usage=Usage.SHARED, size=size)
         made = self.library.wgpuDeviceCreateBuffer(self.device, descriptor)
-        return GPUBuffer(self._own(made, self.library.wgpuBufferRelease), size, Usage.SHARED), memoryview(memory)
+        return GPUBuffer(self._own(made, self.library.wgpuBufferRelease), size, Usage.SHARED), memoryview(
+            memory
+        )
 
     def pipeline(self, shader: Shader, layout: Layout) -> Pipeline:
         with self._cache.serving(shader):
@@ -197,6 +211,13 @@ class Dawn(CDriver):
             self._instance, 1, dawn_h.WaitInfo(request.future), _SLEEP_NANOSECONDS
         )
         self._poll()
+
+    def time(self, launches: Sequence[Launch]) -> list[float]:
+        """Dawn resets a query just before it writes it. That time is found from empty passes, and taken off."""
+        empty = [(pipeline, group, 0, 0) for pipeline, group, _, _ in launches[:1]] * _EMPTY_PASSES
+        seconds = super().time([*launches, *empty])
+        overhead = min(seconds[len(launches) :], default=0.0)
+        return [max(each - overhead, 0.0) for each in seconds[: len(launches)]]
 
     def _tick(self) -> float:
         return 1.0

@@ -332,7 +332,9 @@ class Code(Statements):
             return
         if itemsize >= 4:
             words = [f"bitcast<{WORDS[itemsize // 4]}>({value})" for value in values]
-        elif place.dtype is DType.float16 and len(values) == 4 and not self.module.target.swiftshader and FOUR:
+        elif (
+            place.dtype is DType.float16 and len(values) == 4 and not self.module.target.swiftshader and FOUR
+        ):
             words = [self.call("pack_four_f16", f"vec4f({', '.join(values)})")]
         else:
             per_word = 4 // itemsize

@@ -79,7 +79,9 @@ class Matrices:
     def store_sums(self, sums: str, vector: str, pitch: int) -> None:
         """Lays them out from this vector on, in rows that are `pitch` vectors apart."""
         start = self._element(vector)
-        self.code.line(f"subgroupMatrixStore<row_major>(&{self._array}, {start}, {sums}, {self._stride(pitch)});")
+        self.code.line(
+            f"subgroupMatrixStore<row_major>(&{self._array}, {start}, {sums}, {self._stride(pitch)});"
+        )
 
     def load_sums(self, sums: str, vector: str, pitch: int) -> None:
         """The reverse of `store_sums`."""

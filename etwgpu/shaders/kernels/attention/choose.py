@@ -30,8 +30,9 @@ def _for_many_queries(root: Attention, job: Job, when: Size) -> Kernel:
     shape = best_shape(job.target, "f16")
     # Scores need float32: the softmax turns their absolute error into a relative one.
     if job.context.half and shape and shape.sums == "f32":
-        usual = (*operands.usual_queries(root), int(root.q.shape[-1]), int(root.shape[-1]))
+        heads = int(root.q.shape[-1]), int(root.shape[-1])
+        usual = (*operands.usual_queries(root), sym.typical(root.k.shape[-2]), *heads)
         if blocks := matrix_blocks.candidates(job.target, shape, *usual):
-            choice = job.choose(f"attention {usual} {sym.typical(root.k.shape[-2])}", blocks)
+            choice = job.choose(f"attention {usual}", blocks)
             return on_matrices(root, job, choice, when)
     return prefill(root, job, when)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from etwgpu.plan.target import MatrixShape, Target
+from etwgpu.shaders.kernels.matmul.matrix_tiles import cycles_of_all, stage_vectors
 from etwgpu.shaders.kernels.matmul.tiles import MAX_THREADS
 
 
@@ -38,31 +39,54 @@ class MatrixBlock:
         """The sizes of a key and of a value, in whole matrices."""
         return depth + -depth % self.shape.k, width + -width % (self.across * self.shape.n)
 
-    def fits(self, target: Target, depth: int, width: int) -> bool:
-        """Whether it divides into the device's matrices, and the device has room for it."""
-        shape = self.shape
+    def nbytes(self, depth: int, width: int) -> int:
+        """Of workgroup memory, however the operands lie."""
         depth, width = self.padded(depth, width)
 
         def stage(count: int, length: int) -> int:
-            return max(count * (length // 8 + 1), length * (count // 8 + 1))
+            return max(stage_vectors(count, length, 8, k_major) for k_major in (True, False))
 
         steps = stage(self.keys, depth) + stage(self.keys, width) + self.queries * self.pitch
         # The teams may exchange a number for each thread, and one word says when to rescale.
-        nbytes = 16 * max(steps, stage(self.queries, depth)) + 4 * self.threads + 16
+        return 16 * max(steps, stage(self.queries, depth)) + 4 * self.threads + 16
+
+    def fits(self, target: Target, depth: int, width: int) -> bool:
+        """Whether it divides into the device's matrices, and the device has room for it."""
+        shape = self.shape
         return (
-            max(self.queries, depth // 8, width // 8) <= self.threads <= MAX_THREADS
+            max(self.queries, *(size // 8 for size in self.padded(depth, width)))
+            <= self.threads
+            <= MAX_THREADS
             and self.queries % (self.down * shape.m) == 0
             and self.keys % (self.across * shape.n) == 0
             and self.keys % (self.team * shape.k) == 0
-            and nbytes <= target.max_workgroup_bytes
+            and self.nbytes(depth, width) <= target.max_workgroup_bytes
         )
 
 
+# By queries, keys, down and across: the cycles of a step on an H200, as `cycles_of_all` takes them.
+_BLOCKS = {
+    (128, 32, 8, 1): (1700, 1900),
+    (64, 32, 4, 1): (1580, 860),
+    (32, 32, 2, 1): (1500, 490),
+    (32, 64, 2, 2): (2000, 1050),
+}
+
+
 def candidates(
-    target: Target, shape: MatrixShape, batches: int, queries: int, depth: int, width: int
+    target: Target, shape: MatrixShape, batches: int, queries: int, keys: int, depth: int, width: int
 ) -> list[MatrixBlock]:
     """The blocks that the device can run, the most promising first."""
-    blocks = [MatrixBlock(shape, 4 * shape.m, keys, 4) for keys in (64, 32, 16)]
+    blocks = {MatrixBlock(shape, *sizes): costs for sizes, costs in _BLOCKS.items()}
     if target.software:
-        blocks.insert(0, MatrixBlock(shape, 2 * shape.m, shape.k, 2))
-    return [block for block in blocks if block.fits(target, depth, width)]
+        # A driver on the CPU spends its time compiling, which a small block keeps short.
+        blocks = {MatrixBlock(shape, 2 * shape.m, shape.k, 2): (1, 1)}
+
+    def cycles(block: MatrixBlock) -> float:
+        resident = target.max_workgroup_bytes // block.nbytes(depth, width)
+        # The queries and the results take about a step.
+        steps = -(-keys // block.keys) + 1
+        alone, share = blocks[block]
+        return cycles_of_all(batches * -(-queries // block.queries), resident, steps * alone, steps * share)
+
+    return sorted((block for block in blocks if block.fits(target, depth, width)), key=cycles)

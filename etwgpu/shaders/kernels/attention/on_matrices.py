@@ -19,7 +19,8 @@ from etwgpu.shaders.kernel import Choice, Kernel
 from etwgpu.shaders.kernels.attention import operands
 from etwgpu.shaders.kernels.attention.matrix_blocks import MatrixBlock
 from etwgpu.shaders.kernels.matmul.loaders import Loader, Operand
-from etwgpu.shaders.kernels.matmul.matrix_stage import MatrixStage, stage_vectors
+from etwgpu.shaders.kernels.matmul.matrix_stage import MatrixStage
+from etwgpu.shaders.kernels.matmul.matrix_tiles import stage_vectors
 from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.matrices import Matrices
 from etwgpu.shaders.wgsl.module import Module
@@ -210,7 +211,9 @@ class _Writer:
             weights = []
             for i in self._rows:
                 at = i * block.down * shape.m * block.pitch + member * self._run + within // 8
-                weights.append(self.matrices.load_factor("left", f"(own_rows + {at}) * {per_vector}", block.pitch, True))
+                weights.append(
+                    self.matrices.load_factor("left", f"(own_rows + {at}) * {per_vector}", block.pitch, True)
+                )
             for j in self._columns:
                 offset = self.v.offset(j * block.across * shape.n, k)
                 values = self.v.factor("right", f"x * {self.v.offset(shape.n, 0)} + {offset}")

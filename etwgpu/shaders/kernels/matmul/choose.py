@@ -7,10 +7,11 @@ from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.primitives import Matmul
 from etwgpu.ir.promotion import F32
+from etwgpu.ir.tensor import variables
 from etwgpu.plan.target import MatrixShape
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Kernel
-from etwgpu.shaders.kernels.matmul import gemv, matrix_tiles, row_ranges, tiles
+from etwgpu.shaders.kernels.matmul import dequantize, gemv, matrix_tiles, row_ranges, tiles
 from etwgpu.shaders.kernels.matmul.loaders import operands_of
 from etwgpu.shaders.kernels.matmul.scaled_sums import shares_scales
 from etwgpu.shaders.kernels.matmul.tiled import AnyTile, tiled_kernels
@@ -50,24 +51,22 @@ def _term_type(root: Matmul, job: Job) -> DType:
     return root.dtype
 
 
-def _matrix_shape(root: Matmul, job: Job) -> MatrixShape | None:
-    """How the matrix units take the product, if that keeps the precision that was asked for."""
-    if root.a.dtype is DType.int8:
-        shape = best_shape(job.target, "i8")
-        return shape if shape and (root.b.dtype is DType.int8 or _group(root, job, shape)) else None
-    shape = best_shape(job.target, "f16")
-    if shape is None or root.dtype is not F32:
+def _matrix_units(root: Matmul, job: Job) -> tuple[MatrixShape, int] | None:
+    """How they take the product, if that keeps the precision that was asked for. The number is a tile's `group`."""
+    if root.a.dtype is not DType.int8:
+        shape = best_shape(job.target, "f16")
+        if shape is None or root.dtype is not F32:
+            return None
+        is_exact = root.a.dtype is root.b.dtype is DType.float16 and shape.sums == "f32"
+        return (shape, 0) if job.context.half or is_exact else None
+    shape = best_shape(job.target, "i8")
+    if shape is None:
         return None
-    is_exact = root.a.dtype is root.b.dtype is DType.float16 and shape.sums == "f32"
-    return shape if job.context.half or is_exact else None
-
-
-def _group(root: Matmul, job: Job, shape: MatrixShape | None) -> int:
-    """For codes times weights with scales, how many terms the units can sum between two scales. Or 0."""
-    if shape is None or root.a.dtype is not DType.int8 or root.dtype is not F32:
-        return 0
-    groups = (group for group in (64, 32, 16) if group % shape.k == 0)
-    return next((group for group in groups if shares_scales(job, operands_of(root)[1], group)), 0)
+    if root.b.dtype is DType.int8:
+        return shape, 0
+    _, weights = operands_of(root)
+    groups = (group for group in (64, 32, 16) if group % shape.k == 0 and shares_scales(job, weights, group))
+    return next(((shape, group) for group in groups), None)
 
 
 def _tiled_routes(job: Job, floor: int) -> Iterator[Kernel]:
@@ -75,20 +74,22 @@ def _tiled_routes(job: Job, floor: int) -> Iterator[Kernel]:
     (root,) = job.roots
     assert isinstance(root, Matmul)
     *batch, rows, columns = root.shape
-    term_type = _term_type(root, job)
-    shape = _matrix_shape(root, job)
-    group = _group(root, job, shape)
+    units = _matrix_units(root, job)
+    if units and not matrix_tiles.fitting(job.target, *units):
+        units = None
+    term_type = DTYPES[units[0].terms] if units else _term_type(root, job)
     usual = tiles.Product(
         batch=sym.typical(sym.product(batch)),
         m=max(sym.typical(rows), 1),
         n=max(sym.typical(columns), job.columns),
         k=sym.typical(root.a.shape[-1]),
-        itemsize=(DTYPES[shape.terms] if shape else term_type).itemsize,
+        itemsize=term_type.itemsize,
+        packed=dequantize.bits(job.read(root.b, variables(root.b.shape))) < 8 * term_type.itemsize,
     )
 
     def candidates(split_k_bytes: int, product: tiles.Product) -> dict[AnyTile, float]:
-        if shape:
-            return {**matrix_tiles.candidates(job.target, shape, group, split_k_bytes, product)}
+        if units:
+            return {**matrix_tiles.candidates(job.target, *units, split_k_bytes, product)}
         return {**tiles.candidates(job.target, split_k_bytes, product)}
 
     for route in row_ranges.cover(candidates, job.context.split_k_bytes, usual, floor, sym.high(rows)):

@@ -6,12 +6,6 @@ from etwgpu.shaders.kernels.matmul.stage import Stage
 from etwgpu.shaders.wgsl.matrices import Matrices, Side
 
 
-def stage_vectors(side: int, terms: int, per_vector: int, k_major: bool) -> int:
-    """The workgroup memory of a `MatrixStage`."""
-    lines, length = (side, terms) if k_major else (terms, side)
-    return lines * (length // per_vector | 1)
-
-
 class MatrixStage(Stage):
     """A step of the `side` rows from `first` on, in the memory of `matrices` from vector `base` on.
 

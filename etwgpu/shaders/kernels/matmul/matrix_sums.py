@@ -10,8 +10,8 @@ from etwgpu.ir.sym import Size
 from etwgpu.shaders.kernels.matmul.accumulators import Accumulator, add_unrounded
 from etwgpu.shaders.kernels.matmul.epilogue import Epilogue
 from etwgpu.shaders.kernels.matmul.loaders import Loader
-from etwgpu.shaders.kernels.matmul.matrix_stage import MatrixStage, stage_vectors
-from etwgpu.shaders.kernels.matmul.matrix_tiles import MatrixTile
+from etwgpu.shaders.kernels.matmul.matrix_stage import MatrixStage
+from etwgpu.shaders.kernels.matmul.matrix_tiles import MatrixTile, stage_vectors
 from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.matrices import DTYPES, Matrices
 
@@ -132,7 +132,9 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
     def _slices(self, line: str, vector: str) -> list[str]:
         pitch = self.tile.sums_pitch
         starts = range(0, self.tile.sums_vectors(self._band), self._band * pitch)
-        return [self.matrices.read(f"{line} * {pitch} + {vector} + {self._first_sum + start}") for start in starts]
+        return [
+            self.matrices.read(f"{line} * {pitch} + {vector} + {self._first_sum + start}") for start in starts
+        ]
 
 
 class HalfMatrixSums(MatrixSums):
@@ -159,7 +161,7 @@ class HalfMatrixSums(MatrixSums):
                     code.line(f"sums{i}_{j} = {self.matrices.zero};")
 
     def iterations(self, steps: Size) -> Size:
-        each_row = 4 * steps * self.tile.quads + steps + 12
+        each_row = 4 * steps * (self.tile.k // 4) + steps + 12
         return steps + -(-self.tile.m // self._gap) * each_row
 
     def _own_total(self, line: str) -> str:

@@ -1,11 +1,13 @@
 """How a product on the matrix units is cut into tiles, and which cut is fastest for a size."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
+from typing import NamedTuple
 
 from etwgpu.ir.dtype import DType
 from etwgpu.plan.target import MatrixShape, Target
-from etwgpu.shaders.kernels.matmul.tiles import MAX_THREADS, Costs, Product
+from etwgpu.shaders.kernels.matmul.tiles import CORES, MAX_THREADS, SPLITS, Product
 from etwgpu.shaders.wgsl.matrices import DTYPES
 
 
@@ -24,13 +26,13 @@ class MatrixTile:
     across: int = 2
     sliced_k: int = 1
     split_k: int = 1
-    ahead: int = 1
-    # How many terms share a scale that the sums must take, or 0.
+    # If the sums must take the weights' scales as they go: how many terms share one.
     group: int = 0
 
     def __str__(self) -> str:
         subgroups = f"{self.down}x{self.across}"
-        return f"matrices {self.m}x{self.n}x{self.k}/{subgroups}/{self.sliced_k}/{self.split_k}/{self.ahead}"
+        scaled = f" in groups of {self.group}" if self.group else ""
+        return f"matrices {self.m}x{self.n}x{self.k}/{subgroups}/{self.sliced_k}/{self.split_k}{scaled}"
 
     @property
     def term_type(self) -> DType:
@@ -40,10 +42,6 @@ class MatrixTile:
     def terms(self) -> int:
         """Of a step."""
         return self.k * 4 // self.term_type.itemsize
-
-    @property
-    def quads(self) -> int:
-        return self.k // 4
 
     @property
     def threads(self) -> int:
@@ -65,25 +63,103 @@ class MatrixTile:
     def fits(self, target: Target) -> bool:
         """Whether it divides into the device's matrices, and the device has room for it."""
         shape = self.shape
-        per_vector = self.terms // self.quads
+        per_vector = 16 // self.term_type.itemsize
+        layouts = (True, False) if shape.sums == "f32" else (True,)
         stages = sum(
-            max(side * (self.quads | 1), self.terms * (side // per_vector | 1) * (per_vector == 8))
+            max(stage_vectors(side, self.terms, per_vector, k_major) for k_major in layouts)
             for side in (self.m, self.n)
         )
-        vectors = stages + self.sums_vectors(self.m) if self.group else max(stages, self.sums_vectors(self.least_band))
+        if self.group:
+            vectors = stages + self.sums_vectors(self.m)
+        else:
+            vectors = max(stages, self.sums_vectors(self.least_band))
         return (
             self.m % self.least_band == 0
             and self.n % (self.across * shape.n) == 0
             and self.terms % (self.sliced_k * shape.k) == 0
-            and max(self.n // 4, self.quads) <= self.threads <= MAX_THREADS
+            and max(self.m // 8, self.n // 4, self.k // 4) <= self.threads <= MAX_THREADS
             and 16 * vectors <= target.max_workgroup_bytes
         )
 
 
-@lru_cache(maxsize=1024)
-def candidates(target: Target, shape: MatrixShape, group: int, split_k_bytes: int, product: Product) -> dict[MatrixTile, float]:
-    """The tiles that the device can run, each with its modelled time."""
+def stage_vectors(side: int, terms: int, per_vector: int, k_major: bool) -> int:
+    """The workgroup memory of a `MatrixStage`."""
+    lines, length = (side, terms) if k_major else (terms, side)
+    return lines * (length // per_vector | 1)
+
+
+def cycles_of_all(groups: int, resident: int, alone: float, share: float) -> float:
+    """The time of workgroups, each of which takes `alone` cycles by itself, and fills a core for `share`."""
+    per_core = -(-groups // CORES)
+    return math.hypot(-(-per_core // resident) * alone, per_core * share)
+
+
+class Costs(NamedTuple):
+    """Cycles, fitted to the products of eight networks on an H200, in float16 and int8."""
+
+    # How many workgroups a core runs at once. NVIDIA's Vulkan driver gives them 48 KiB between them.
+    resident: int
+    # See `cycles_of_all`.
+    step_alone: float
+    step_share: float
+    finish_alone: float
+    finish_share: float
+
+
+# By m, n, k, down, across and sliced_k.
+_TILES = {
+    (256, 128, 16, 4, 2, 1): Costs(1, 1350, 930, 7700, 14000),
+    (192, 128, 32, 4, 2, 1): Costs(1, 1650, 1600, 6200, 10700),
+    (128, 128, 16, 2, 2, 1): Costs(2, 1310, 490, 7300, 6600),
+    (128, 128, 32, 2, 4, 1): Costs(1, 1300, 1200, 4200, 6600),
+    (96, 128, 32, 2, 4, 1): Costs(1, 1160, 990, 3400, 4800),
+    (128, 64, 16, 2, 2, 1): Costs(3, 1090, 360, 4300, 3300),
+    (64, 96, 64, 2, 2, 2): Costs(1, 1330, 1270, 3800, 2700),
+    (64, 64, 32, 2, 2, 1): Costs(2, 1060, 450, 2600, 1600),
+    (64, 64, 16, 2, 2, 1): Costs(4, 950, 230, 2700, 1600),
+    (32, 32, 16, 2, 2, 1): Costs(9, 710, 90, 1300, 300),
+    (32, 32, 64, 2, 2, 2): Costs(2, 990, 490, 1800, 400),
+    (16, 32, 64, 1, 2, 4): Costs(3, 890, 290, 1700, 200),
+    (16, 16, 128, 1, 1, 8): Costs(2, 950, 360, 1700, 100),
+}
+# The threads of these keep a total for each result, so the tiles are small.
+_SCALED = {(64, 32, 16, 2, 2, 1): Costs(2, 1400, 530, 2000, 800)}
+_MOST_HALF_SUMS = 64 * 64
+# For each word of weights that a step unpacks.
+_UNPACK = 0.25
+
+
+def _cycles(product: Product, tile: MatrixTile, costs: Costs) -> float:
+    groups = product.batch * -(-product.m // tile.m) * -(-product.n // tile.n) * tile.split_k
+    steps = -(-product.words // (tile.k * tile.split_k))
+    unpack = _UNPACK * tile.n * tile.k if product.packed else 0
+    alone = steps * costs.step_alone + costs.finish_alone
+    share = steps * (costs.step_share + unpack) + costs.finish_share
+    return cycles_of_all(groups, costs.resident, alone, share) + 4000 + product.cycles_to_sum(tile.split_k)
+
+
+@cache
+def fitting(target: Target, shape: MatrixShape, group: int) -> dict[MatrixTile, Costs]:
+    """The tiles that the device can run. There may be none."""
     if target.software:
-        tile = MatrixTile(shape, 2 * shape.m, 2 * shape.n, max(group // 4, 4), group=group)
-        return {replace(tile, split_k=-(-product.words // 2**15) or 1): 1.0}
-    return {MatrixTile(shape, 64, 64, 16, group=group): 1.0}
+        # A driver on the CPU spends its time compiling, which a small tile keeps short.
+        table = {(2 * shape.m, 2 * shape.n, max(group, 16, 2 * shape.k) // 4, 2, 2, 1): Costs(1, 1, 1, 1, 1)}
+    else:
+        table = _SCALED if group else _TILES
+    tiles = {MatrixTile(shape, *sizes, group=group): costs for sizes, costs in table.items()}
+    most = _MOST_HALF_SUMS if shape.sums == "f16" else math.inf
+    return {tile: costs for tile, costs in tiles.items() if tile.fits(target) and tile.m * tile.n <= most}
+
+
+@lru_cache(maxsize=1024)
+def candidates(
+    target: Target, shape: MatrixShape, group: int, split_k_bytes: int, product: Product
+) -> dict[MatrixTile, float]:
+    """The tiles that the device can run, each with its modelled time."""
+    tiles = fitting(target, shape, group)
+    if target.software:
+        # Its loops end early.
+        return {replace(tile, split_k=-(-product.words // 2**15) or 1): 1.0 for tile in tiles}
+    splits = [split_k for split_k in SPLITS if split_k <= product.most_splits(split_k_bytes)]
+    split = {replace(tile, split_k=split_k): costs for tile, costs in tiles.items() for split_k in splits}
+    return {tile: _cycles(product, tile, costs) for tile, costs in split.items()}

@@ -30,7 +30,9 @@ class RowRange(NamedTuple):
     tiles: list[AnyTile]
 
 
-def cover(candidates: Candidates, split_k_bytes: int, typical: Product, floor: int, most: int) -> list[RowRange]:
+def cover(
+    candidates: Candidates, split_k_bytes: int, typical: Product, floor: int, most: int
+) -> list[RowRange]:
     """Routes for row counts above `floor` and up to `most`, judged at the doublings of the typical one."""
     if floor >= most:
         return []
@@ -40,8 +42,7 @@ def cover(candidates: Candidates, split_k_bytes: int, typical: Product, floor: i
     samples = samples or {min(most, floor + 28): 0}
     # The other tensors grow with the rows, and so may the partial sums.
     times = {
-        m: candidates(split_k_bytes * max(m, typical.m) // typical.m, replace(typical, m=m))
-        for m in samples
+        m: candidates(split_k_bytes * max(m, typical.m) // typical.m, replace(typical, m=m)) for m in samples
     }
     runs: list[tuple[list[int], set[AnyTile]]] = []
     for m, far in samples.items():

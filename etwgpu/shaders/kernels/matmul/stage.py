@@ -30,15 +30,14 @@ class Stage(ABC):
     def __init__(self, code: Code, loader: Loader, slots: int) -> None:
         self.code = code
         self.loader = loader
-        self.ring = 0
         self._slots = [f"{loader.name}{n}" for n in range(slots)]
         for slot in self._slots:
-            code.line(f"var next_{slot}_0: {loader.held_type};")
+            code.line(f"var next_{slot}: {loader.held_type};")
 
     def prefetch(self, step: str) -> None:
         """Starts the loads of a step."""
         for slot in self._slots:
-            self.code.line(f"next_{slot}_{self.ring} = {self.loader.load(f'line_{slot}', step, f'term_{slot}')};")
+            self.code.line(f"next_{slot} = {self.loader.load(f'line_{slot}', step, f'term_{slot}')};")
 
     @abstractmethod
     def commit(self, step: str) -> None:
@@ -46,7 +45,7 @@ class Stage(ABC):
 
     def _unpacked(self, step: str) -> list[str]:
         """Names each slot's words."""
-        calls = (self.loader.unpack(f"line_{s}", step, f"term_{s}", f"next_{s}_{self.ring}") for s in self._slots)
+        calls = (self.loader.unpack(f"line_{s}", step, f"term_{s}", f"next_{s}") for s in self._slots)
         return [self.code.snapshot(call) for call in calls]
 
     def _let(self, what: str, slot: str, value: str) -> None:

@@ -33,8 +33,6 @@ def tiled_kernels(
 ) -> list[Kernel]:
     """The product where it has more than `floor` rows, and up to `ceiling`."""
     tile = choice.taken
-    if isinstance(tile, MatrixTile):
-        term_type = tile.term_type
     *batch, rows, columns = root.shape
     when = (rows > floor) * (rows <= ceiling)
     down = sym.ceil_div(rows, tile.m)
@@ -106,33 +104,6 @@ def _staged(code: Code, sums: Accumulator[Any, Any], steps: Size) -> None:
         a.prefetch(step)
         b.prefetch(step)
 
-    ahead = getattr(sums.tile, "ahead", 1)
-    if ahead > 1:
-        def use(n):
-            a.ring = b.ring = n
-        for n in range(ahead):
-            use(n)
-            if n:
-                for s in (a, b):
-                    for slot in s._slots:
-                        code.line(f"var next_{slot}_{n}: {s.loader.held_type};")
-            prefetch(f"min(start + {n}, {code.module.size(steps - 1)})")
-        with code.loop("round", "start", "stop", ahead):
-            for n in range(ahead):
-                use(n)
-                with code.block(f"if (round + {n} < stop)"):
-                    code.line(f"let step = round + {n};")
-                    a.commit("step")
-                    b.commit("step")
-                    code.barrier()
-                    if n == ahead - 1:
-                        with code.block("if (step + 1 < stop)"):
-                            for m in range(ahead):
-                                use(m)
-                                prefetch(f"min(step + {m + 1}, stop - 1)")
-                    sums.add_product(a, b)
-                    code.barrier()
-        return
     if sym.low(steps) > 0:
         # Outside any branch, this lets the loop reuse its divisions of a row's number.
         prefetch(f"min(start, {code.module.size(steps - 1)})")

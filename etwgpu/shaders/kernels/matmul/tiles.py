@@ -126,6 +126,7 @@ _SOFTWARE = Tile(32, 32, 16, unroll=False)
 # SwiftShader takes several times as long over a shader with a barrier.
 _SWIFTSHADER = Tile(32, 32, 4, staged=False)
 CORES = 132
+SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
 @dataclass(frozen=True)
@@ -137,6 +138,8 @@ class Product:
     n: int
     k: int
     itemsize: int
+    # Whether the second is quantized, and must be unpacked to such terms.
+    packed: bool = False
 
     @property
     def words(self) -> int:
@@ -147,8 +150,15 @@ class Product:
         groups = self.batch * -(-self.m // tile.m) * -(-self.n // tile.n) * tile.split_k
         steps = -(-self.words // (tile.k * tile.split_k))
         each = tile.m * tile.n * (steps * tile.k / 128 * costs.slowness + costs.finish)
-        second = 5000 + self.batch * self.m * self.n * (tile.split_k + 2) / 800 if tile.split_k > 1 else 0
-        return -(-groups // CORES) * each + (steps + 15) * costs.wait + second
+        return -(-groups // CORES) * each + (steps + 15) * costs.wait + self.cycles_to_sum(tile.split_k)
+
+    def cycles_to_sum(self, split_k: int) -> float:
+        """Of the second dispatch."""
+        return 5000 + self.batch * self.m * self.n * (split_k + 2) / 800 if split_k > 1 else 0
+
+    def most_splits(self, split_k_bytes: int) -> int:
+        result_bytes = max(4 * self.batch * self.m * self.n, 1)
+        return max(min(self.words // 64, split_k_bytes // result_bytes), 1)
 
 
 @cache
@@ -157,7 +167,7 @@ def _tiles(target: Target, halves: bool) -> list[tuple[Tile, Costs]]:
         (replace(tile, split_k=split_k), costs)
         for tile, costs in (_HALVES if halves else _WORDS).items()
         if tile.vectors * 16 <= target.max_workgroup_bytes
-        for split_k in (1, 2, 3, 4, 6, 8, 12, 16)
+        for split_k in SPLITS
     ]
 
 
@@ -169,7 +179,6 @@ def candidates(target: Target, split_k_bytes: int, product: Product) -> dict[Til
         # Its loops end early, and a float16 sum that overflows is taken again for each of a thread's results.
         longest = 2**13 if product.itemsize == 2 else 2**17
         return {replace(tile, split_k=-(-product.words // longest) or 1): 1.0}
-    result_bytes = max(4 * product.batch * product.m * product.n, 1)
-    most = max(min(product.words // 64, split_k_bytes // result_bytes), 1)
+    most = product.most_splits(split_k_bytes)
     fitting = _tiles(target, product.itemsize == 2)
     return {tile: product.cycles(tile, costs) for tile, costs in fitting if tile.split_k <= most}
