@@ -98,16 +98,15 @@ def quantize(
     def element(value: Expr, inverse: Expr | Number, zero: Expr | Number) -> Expr:
         steps = value.to(F32).call("settled") * inverse
         if isinstance(zero, int) and max(high - zero, zero - low) < 2**22:
-            return (_small_to_integer(steps.call("saturate", low - zero, high - zero)) + zero).to(
-                output_dtype
-            )
+            steps = steps.call("saturate", low - zero, high - zero)
+            return (_small_to_integer(steps) + zero).to(output_dtype)
         return (steps.call("round") + expr.of(zero, F32)).call("saturate", low, high).to(output_dtype)
 
     return pointwise(element, x, _spread(inverse, x, block_size), _spread(zero_point, x, block_size))
 
 
 def _small_to_integer(value: Expr) -> Expr:
-    """The nearest, with ties to even, up to 2**22. GPUs round and convert at a fraction of the rate of a sum."""
+    """The nearest, with ties to even, up to 2**22. A GPU adds several times as fast as it rounds."""
     return (value + 1.5 * 2**23).bitcast(I32) - 0x4B400000
 
 

@@ -337,7 +337,8 @@ class CDriver(Driver):
         encoder = self._encoder()
         for i, launch in enumerate(launches):
             writes = h.TimestampWrites(queries=queries.value, begin=2 * i, end=2 * i + 1)
-            self._compute(encoder, [launch], h.PassDescriptor(timestamps=pointer(writes)))
+            work = [launch] if launch[2] else []
+            self._compute(encoder, work, h.PassDescriptor(timestamps=pointer(writes)))
         library.wgpuCommandEncoderResolveQuerySet(encoder, queries, 0, count, stamps.raw, 0)
         self._run(encoder)
         return self._tick()

@@ -149,9 +149,8 @@ class Dawn(CDriver):
         host = dawn_h.HostPointer(h.Chain(type=dawn_h.STYPE_HOST_POINTER), address, self._on_dispose, address)
         descriptor = h.BufferDescriptor(ctypes.addressof(host), usage=Usage.SHARED, size=size)
         made = self.library.wgpuDeviceCreateBuffer(self.device, descriptor)
-        return GPUBuffer(self._own(made, self.library.wgpuBufferRelease), size, Usage.SHARED), memoryview(
-            memory
-        )
+        buffer = GPUBuffer(self._own(made, self.library.wgpuBufferRelease), size, Usage.SHARED)
+        return buffer, memoryview(memory)
 
     def pipeline(self, shader: Shader, layout: Layout) -> Pipeline:
         with self._cache.serving(shader):
@@ -213,7 +212,7 @@ class Dawn(CDriver):
         self._poll()
 
     def time(self, launches: Sequence[Launch]) -> list[float]:
-        """Dawn resets a query just before it writes it. That time is found from empty passes, and taken off."""
+        """Dawn resets each query just before it writes it, which is no part of a kernel's time."""
         empty = [(pipeline, group, 0, 0) for pipeline, group, _, _ in launches[:1]] * _EMPTY_PASSES
         seconds = super().time([*launches, *empty])
         overhead = min(seconds[len(launches) :], default=0.0)

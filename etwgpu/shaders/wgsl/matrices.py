@@ -4,8 +4,8 @@ from typing import Literal, TypeAlias
 
 from etwgpu.ir.dtype import DType
 from etwgpu.plan.target import MatrixShape, Target
+from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.routine import SHADER_F16, SUBGROUP_MATRIX, SUBGROUPS
-from etwgpu.shaders.wgsl.statements import Statements
 
 # The factor of a product: `m` by `k`, or `k` by `n`.
 Side: TypeAlias = Literal["left", "right"]
@@ -31,7 +31,7 @@ class Matrices:
     subgroups, and more where the device chose smaller ones. Those repeat the work of the first `count`.
     """
 
-    def __init__(self, code: Statements, shape: MatrixShape, vectors: int) -> None:
+    def __init__(self, code: Code, shape: MatrixShape, vectors: int) -> None:
         self.code = code
         self.shape = shape
         # A matrix starts at an element of the array, so an element may be no longer than a matrix's row.
@@ -78,10 +78,8 @@ class Matrices:
 
     def store_sums(self, sums: str, vector: str, pitch: int) -> None:
         """Lays them out from this vector on, in rows that are `pitch` vectors apart."""
-        start = self._element(vector)
-        self.code.line(
-            f"subgroupMatrixStore<row_major>(&{self._array}, {start}, {sums}, {self._stride(pitch)});"
-        )
+        place = f"&{self._array}, {self._element(vector)}"
+        self.code.line(f"subgroupMatrixStore<row_major>({place}, {sums}, {self._stride(pitch)});")
 
     def load_sums(self, sums: str, vector: str, pitch: int) -> None:
         """The reverse of `store_sums`."""

@@ -53,10 +53,9 @@ class MatrixBlock:
     def fits(self, target: Target, depth: int, width: int) -> bool:
         """Whether it divides into the device's matrices, and the device has room for it."""
         shape = self.shape
+        vectors = max(self.padded(depth, width)) // 8
         return (
-            max(self.queries, *(size // 8 for size in self.padded(depth, width)))
-            <= self.threads
-            <= MAX_THREADS
+            max(self.queries, vectors) <= self.threads <= MAX_THREADS
             and self.queries % (self.down * shape.m) == 0
             and self.keys % (self.across * shape.n) == 0
             and self.keys % (self.team * shape.k) == 0

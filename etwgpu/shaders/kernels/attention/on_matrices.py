@@ -211,9 +211,8 @@ class _Writer:
             weights = []
             for i in self._rows:
                 at = i * block.down * shape.m * block.pitch + member * self._run + within // 8
-                weights.append(
-                    self.matrices.load_factor("left", f"(own_rows + {at}) * {per_vector}", block.pitch, True)
-                )
+                first = f"(own_rows + {at}) * {per_vector}"
+                weights.append(self.matrices.load_factor("left", first, block.pitch, k_major=True))
             for j in self._columns:
                 offset = self.v.offset(j * block.across * shape.n, k)
                 values = self.v.factor("right", f"x * {self.v.offset(shape.n, 0)} + {offset}")
@@ -236,7 +235,7 @@ class _Writer:
     def _each_total(self, of_row: str, reload: bool) -> Iterator[tuple[str, str, str]]:
         """Takes the totals through the place of the scores, a band of columns at a time.
 
-        Loops over vector `band + quad` of each `row`, and gives its place, its value, and that row's `of_row`.
+        Loops over vector `band + quad` of each `row`. Gives its place, its value, and that row's `of_row`.
         """
         code = self.code
         block = self.block
@@ -272,7 +271,8 @@ class _Writer:
         """The first vector of one of the subgroup's matrices of scores."""
         block = self.block
         quads = self.shape.n // 4
-        return f"own_rows + x * {quads} + {i * block.down * self.shape.m * block.pitch + j * block.across * quads}"
+        offset = i * block.down * self.shape.m * block.pitch + j * block.across * quads
+        return f"own_rows + x * {quads} + {offset}"
 
     def _store_weights(self) -> None:
         for n in range(self._run // 2):

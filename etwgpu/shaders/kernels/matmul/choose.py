@@ -1,7 +1,8 @@
 """The kernels of Matmul: a route for each range of the live row count."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
@@ -14,7 +15,7 @@ from etwgpu.shaders.kernel import Kernel
 from etwgpu.shaders.kernels.matmul import dequantize, gemv, matrix_tiles, row_ranges, tiles
 from etwgpu.shaders.kernels.matmul.loaders import operands_of
 from etwgpu.shaders.kernels.matmul.scaled_sums import shares_scales
-from etwgpu.shaders.kernels.matmul.tiled import AnyTile, tiled_kernels
+from etwgpu.shaders.kernels.matmul.tiled import tiled_kernels
 from etwgpu.shaders.wgsl.matrices import DTYPES, best_shape
 
 
@@ -52,7 +53,7 @@ def _term_type(root: Matmul, job: Job) -> DType:
 
 
 def _matrix_units(root: Matmul, job: Job) -> tuple[MatrixShape, int] | None:
-    """How they take the product, if that keeps the precision that was asked for. The number is a tile's `group`."""
+    """A tile's `shape` and `group`, if the units keep the precision that was asked for."""
     if root.a.dtype is not DType.int8:
         shape = best_shape(job.target, "f16")
         if shape is None or root.dtype is not F32:
@@ -87,10 +88,10 @@ def _tiled_routes(job: Job, floor: int) -> Iterator[Kernel]:
         packed=dequantize.bits(job.read(root.b, variables(root.b.shape))) < 8 * term_type.itemsize,
     )
 
-    def candidates(split_k_bytes: int, product: tiles.Product) -> dict[AnyTile, float]:
+    def candidates(split_k_bytes: int, product: tiles.Product) -> Mapping[Any, float]:
         if units:
-            return {**matrix_tiles.candidates(job.target, *units, split_k_bytes, product)}
-        return {**tiles.candidates(job.target, split_k_bytes, product)}
+            return matrix_tiles.candidates(job.target, *units, split_k_bytes, product)
+        return tiles.candidates(job.target, split_k_bytes, product)
 
     for route in row_ranges.cover(candidates, job.context.split_k_bytes, usual, floor, sym.high(rows)):
         choice = job.choose(f"matmul {term_type} {usual.batch}x{route.name}x{usual.n}x{usual.k}", route.tiles)

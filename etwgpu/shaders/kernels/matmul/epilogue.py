@@ -43,9 +43,8 @@ class Epilogue:
         """Finishes `width` sums of each row. `column` counts in that unit."""
         if len(rows) not in self._functions:
             self._functions[len(rows)] = self._declare(len(rows))
-        self.code.line(
-            f"{self._functions[len(rows)]}({', '.join(['part', 'batch', *rows, column, *totals])});"
-        )
+        arguments = ", ".join(["part", "batch", *rows, column, *totals])
+        self.code.line(f"{self._functions[len(rows)]}({arguments});")
 
     def total(self, index: Index) -> Expr:
         """Under split-k, an element of the product."""

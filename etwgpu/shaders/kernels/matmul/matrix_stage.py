@@ -35,7 +35,7 @@ class MatrixStage(Stage):
         return (line * self.pitch * 16 + along * 16 // self.loader.per_vector) // self.matrices.element_bytes
 
     def factor(self, side: Side, offset: str, sums_rows: bool = False) -> str:
-        """Loads the matrix at `offset`. Its product sums over the terms, or else with `sums_rows` the rows."""
+        """Loads the matrix at `offset`. Its product sums over the terms, or with `sums_rows` the rows."""
         start = self.base * 16 // self.matrices.element_bytes
         k_major = self.loader.k_major != sums_rows
         return self.matrices.load_factor(side, f"{start} + {offset}", self.pitch, k_major)

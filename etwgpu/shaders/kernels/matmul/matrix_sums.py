@@ -131,10 +131,8 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
 
     def _slices(self, line: str, vector: str) -> list[str]:
         pitch = self.tile.sums_pitch
-        starts = range(0, self.tile.sums_vectors(self._band), self._band * pitch)
-        return [
-            self.matrices.read(f"{line} * {pitch} + {vector} + {self._first_sum + start}") for start in starts
-        ]
+        starts = (self._first_sum + n * self._band * pitch for n in range(self.tile.sliced_k))
+        return [self.matrices.read(f"{line} * {pitch} + {vector} + {start}") for start in starts]
 
 
 class HalfMatrixSums(MatrixSums):
@@ -161,7 +159,7 @@ class HalfMatrixSums(MatrixSums):
                     code.line(f"sums{i}_{j} = {self.matrices.zero};")
 
     def iterations(self, steps: Size) -> Size:
-        each_row = 4 * steps * (self.tile.k // 4) + steps + 12
+        each_row = steps * self.tile.k + steps + 12
         return steps + -(-self.tile.m // self._gap) * each_row
 
     def _own_total(self, line: str) -> str:

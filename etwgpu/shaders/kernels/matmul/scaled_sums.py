@@ -58,9 +58,8 @@ def shares_scales(job: Job, weights: Operand, group: int) -> bool:
     batch = sym.index("batch", sym.product(weights.tensor.shape[:-2]))
     row = sym.index("row", weights.rows)
     first = sym.index("run", sym.ceil_div(weights.depth, group)) * group
-    at_first, at_any = (
-        _split(weights.element(job, batch, row, first + n)) for n in (0, sym.index("n", group))
-    )
+    at_first = _split(weights.element(job, batch, row, first))
+    at_any = _split(weights.element(job, batch, row, first + sym.index("n", group)))
     return at_first is not None and at_any is not None and at_first[1] is at_any[1]
 
 

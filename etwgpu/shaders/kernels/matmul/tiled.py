@@ -75,7 +75,7 @@ def tiled_kernels(
         module,
         code.text(),
         f"matmul {suffix(term_type)} {tile}",
-        family=Family("tiled", (term_type, type(tile), tile.m, tile.n, tile.k)),
+        family=Family("tiled", (term_type, type(tile).__name__, tile.m, tile.n, tile.k)),
         flops=2 * root.numel * root.a.shape[-1],
         choice=choice,
         iterations=iterations,
