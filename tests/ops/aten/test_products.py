@@ -62,6 +62,14 @@ def test_convolutions_at_live_sizes(load, check):
     check(model, torch.randn(2, 6, 13, 17), dynamic=[[0, 2, 3]], runs=runs, load=load)
 
 
+def test_an_image_under_windows_that_overlap_much(check):
+    """Its pixels get a fourth channel, which must add nothing, even beside an infinity."""
+    model = Each([nn.Conv2d(3, 8, 7, 2, 3), nn.Conv2d(3, 5, 3, padding=(0, 2), dilation=(1, 2))])
+    spotted = torch.randn(1, 3, 9, 30)
+    spotted[0, 2, 4, 11] = torch.inf
+    check(model, torch.randn(2, 3, 13, 17), dynamic=[[0, 2, 3]], runs=[spotted, torch.randn(3, 3, 21, 10)])
+
+
 def test_transposed_convolutions_and_other_ranks(check):
     flat = nn.Sequential(nn.Flatten(2), nn.Conv1d(14, 4, 5, 2, 3), nn.ConvTranspose1d(4, 3, 4, 3))
     deep = nn.Sequential(

@@ -92,6 +92,17 @@ def test_a_formula_that_only_looks_like_it_stays_a_product(export):
     etwgpu.testing.assert_matches_eager(model, tuple(torch.randn(2, 6, 6) for _ in "qkv"))
 
 
+def test_a_mask_that_hides_nothing_is_not_read():
+    def model(q, k, v):
+        everything = (torch.arange(q.shape[-2])[:, None] >= 0).expand(-1, k.shape[-2])
+        return F.scaled_dot_product_attention(q, k, v, everything)
+
+    example = tuple(torch.randn(1, 2, 6, 8) for _ in "qkv")
+    lowered = ops.lower(*only_graph(etwgpu.export(model, example).buffer))
+    assert [x.terms for x in skip_hidden_keys(lowered).tensors() if isinstance(x, Attention)] == [()]
+    etwgpu.testing.assert_matches_eager(model, example)
+
+
 class Hidden(nn.Module):
     def __init__(self, model):
         super().__init__()

@@ -49,3 +49,20 @@ def test_a_padded_convolution_is_exact_where_floats_would_round(groups):
         total = np.einsum("cxt,fct->fx" if groups == 1 else "fxt,fct->fx", windows, codes)
         expected = total.astype(np.float32) * (np.float32(0.1) * np.float32(0.3))
         np.testing.assert_array_equal(run(x)[0][0], expected)
+
+
+@pytest.mark.parametrize("weight_zero", [0, 3])
+def test_an_image_keeps_its_bytes_when_its_pixels_are_packed(weight_zero):
+    rng, g = np.random.default_rng(0), Sketch()
+    codes = rng.integers(-128, 128, (8, 3, 11), np.int8)
+    x = g(DEQUANTIZE, g.input(1, 3, 20, dtype=DType.uint8), 0.5, 7)
+    weight = g(DEQUANTIZE, g.constant(codes), 0.25, weight_zero)
+    result = g("convolution", x, weight, None, [1], [5], [1], False, [0], 1)
+    assert sums(g, result) == [DType.float32 if weight_zero else DType.int32]
+    run = g.load(result)
+    for _ in range(3):
+        x = rng.integers(0, 256, (1, 3, 20), np.uint8)
+        padded = np.pad(x[0] - np.int64(7), [(0, 0), (5, 5)])
+        windows = np.lib.stride_tricks.sliding_window_view(padded, 11, 1)
+        total = np.einsum("cxt,fct->fx", windows, codes - np.int64(weight_zero))
+        np.testing.assert_array_equal(run(x)[0][0], total / 8)

@@ -26,6 +26,7 @@ NAMES = {
     "AdapterOptions": "RequestAdapterOptions",
     "MatrixConfig": "SubgroupMatrixConfig",
     "MatrixConfigs": "AdapterPropertiesSubgroupMatrixConfigs",
+    "HostPointer": "BufferHostMappedPointer",
     "WaitInfo": "FutureWaitInfo",
 }
 # wgpudawn's header leaves these out. The test of the shader cache depends on them.

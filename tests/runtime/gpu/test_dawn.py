@@ -20,6 +20,7 @@ def test_each_struct_and_number_is_that_of_the_header_that_wgpudawn_ships():
     check_structs(ffi, dawn_h)
     assert lib.WGPUFeatureName_ImplicitDeviceSynchronization == dawn_h.FEATURE_THREAD_SAFETY
     assert lib.WGPUFeatureName_ChromiumExperimentalSubgroupMatrix == dawn_h.FEATURE_MATRICES
+    assert lib.WGPUFeatureName_HostMappedPointer == dawn_h.FEATURE_HOST_POINTER
     for number, name in dawn_h.COMPONENT_TYPES.items():
         assert number == getattr(lib, f"WGPUSubgroupMatrixComponentType_{name.upper()}")
 
