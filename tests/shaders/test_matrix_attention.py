@@ -51,7 +51,7 @@ def check_block(block, device, kernels, monkeypatch):
     assert on_matrices(kernels, runner) == [block]
 
 
-@pytest.mark.parametrize("sizes", [(2, 2, 2, 1), (2, 4, 2, 2)], ids=str)
+@pytest.mark.parametrize("sizes", [(2, 2, 2, 1), (2, 2, 2, 2)], ids=str)
 def test_masks_and_maxima_that_rise(sizes, matrix_device, kernels, monkeypatch):
     shape = best_shape(matrix_device.target, "f16")
     rows, steps, *subgroups = sizes

@@ -54,6 +54,8 @@ class Reference(c_void_p):
 
     release: Callable[["Reference"], None] | None = None
     driver: "CDriver"
+    # The same pointer for cffi, where a driver needs it.
+    typed: Any
 
     def __del__(self) -> None:
         if self.release and not self.driver.abandoned:
@@ -262,21 +264,24 @@ class CDriver(Driver):
 
     def _compute(self, encoder: Reference, launches: Sequence[Launch], descriptor: Any = None) -> None:
         library = self.library
-        set_pipeline = library.wgpuComputePassEncoderSetPipeline
-        set_group = library.wgpuComputePassEncoderSetBindGroup
-        dispatch = library.wgpuComputePassEncoderDispatchWorkgroups
-        current = None
         compute = c_void_p(library.wgpuCommandEncoderBeginComputePass(encoder, descriptor))
         try:
-            for pipeline, group, x, y in launches:
-                if pipeline is not current:
-                    set_pipeline(compute, pipeline.raw)
-                    current = pipeline
-                set_group(compute, 0, group.raw, _NO_OFFSETS, None)
-                dispatch(compute, x, y, 1)
+            self._dispatch(compute, launches)
             library.wgpuComputePassEncoderEnd(compute)
         finally:
             library.wgpuComputePassEncoderRelease(compute)
+
+    def _dispatch(self, compute: c_void_p, launches: Sequence[Launch]) -> None:
+        set_pipeline = self.library.wgpuComputePassEncoderSetPipeline
+        set_group = self.library.wgpuComputePassEncoderSetBindGroup
+        dispatch = self.library.wgpuComputePassEncoderDispatchWorkgroups
+        current = None
+        for pipeline, group, x, y in launches:
+            if pipeline is not current:
+                set_pipeline(compute, pipeline.raw)
+                current = pipeline
+            set_group(compute, 0, group.raw, _NO_OFFSETS, None)
+            dispatch(compute, x, y, 1)
 
     @property
     def submission(self) -> int:

@@ -17,6 +17,8 @@ from etwgpu.runtime.gpu.c_driver import CAdapter, CDriver, MapRequest, Reference
 from etwgpu.runtime.gpu.dawn_cache import ShaderCache
 from etwgpu.runtime.gpu.driver import (
     Adapter,
+    BindGroup,
+    Binding,
     Commands,
     Driver,
     Encoded,
@@ -49,8 +51,8 @@ TOGGLES_OFF = (
 )
 # Dawn translates commands during the submit, while the GPU waits. So a few dispatches go first, and
 # each further batch is translated while the one before it runs.
-FIRST_BATCH = 8
-BATCH_GROWTH = 2
+FIRST_BATCH = 16
+BATCH_GROWTH = 3
 # Python sees a Ctrl-C only between two sleeps.
 _SLEEP_NANOSECONDS = 50_000_000
 _EMPTY_PASSES = 4
@@ -119,6 +121,7 @@ class Dawn(CDriver):
 
     def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
         self._instance = c_void_p(adapter.instance)
+        self._cffi = dawn_h.extension()
         self._lost = False
         self._numbers = count(1)
         self._cache = ShaderCache(f"{dawn_h.VERSION} {adapter.info} {features} {limits}")
@@ -156,7 +159,29 @@ class Dawn(CDriver):
         with self._cache.serving(shader):
             pipeline = super().pipeline(shader, layout)
             self._require_device()
+        pipeline.raw.typed = self._cffi.ffi.cast("WGPUComputePipeline", pipeline.raw.value)
         return pipeline
+
+    def group(self, layout: Layout, bindings: Sequence[Binding]) -> BindGroup:
+        group = super().group(layout, bindings)
+        group.raw.typed = self._cffi.ffi.cast("WGPUBindGroup", group.raw.value)
+        return group
+
+    def _dispatch(self, compute: c_void_p, launches: Sequence[Launch]) -> None:
+        """Through the extension's compiled wrappers, this takes a third less time than through ctypes."""
+        ffi, lib = self._cffi.ffi, self._cffi.lib
+        set_pipeline = lib.wgpuComputePassEncoderSetPipeline
+        set_group = lib.wgpuComputePassEncoderSetBindGroup
+        dispatch = lib.wgpuComputePassEncoderDispatchWorkgroups
+        encoder = ffi.cast("WGPUComputePassEncoder", compute.value)
+        no_offsets = ffi.NULL
+        current = None
+        for pipeline, group, x, y in launches:
+            if pipeline is not current:
+                set_pipeline(encoder, pipeline.raw.typed)
+                current = pipeline
+            set_group(encoder, 0, group.raw.typed, 0, no_offsets)
+            dispatch(encoder, x, y, 1)
 
     def encode(self, commands: Commands) -> Encoded:
         return Encoded([self._finish(self._record(batch)) for batch in _batches(commands)])

@@ -10,7 +10,9 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from functools import cache
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from etwgpu.errors import DeviceError
@@ -100,8 +102,9 @@ def installed() -> Path | None:
     return Path(package.origin).parent if package and package.origin else None
 
 
-def exports() -> Callable[[str], Any]:
-    """Finds a function by its name. The extension exports no C symbol, so the address comes from cffi."""
+@cache
+def extension() -> ModuleType:
+    """It has cffi's `ffi` and `lib`."""
     if (folder := installed()) is None:
         raise DeviceError("wgpudawn is not installed")
     if sys.maxsize < 2**32:
@@ -115,12 +118,16 @@ def exports() -> Callable[[str], Any]:
         spec = importlib.machinery.PathFinder.find_spec("wgpudawn._lib._wgpu_dawn", [str(folder / "_lib")])
         if spec is None:
             raise DeviceError(f"{folder} has no library for this Python")
-        extension = importlib.util.module_from_spec(spec)
+        return importlib.util.module_from_spec(spec)
     except (OSError, ImportError) as error:
         raise DeviceError(f"wgpudawn cannot be loaded: {error}") from None
-    ffi = extension.ffi
+
+
+def exports() -> Callable[[str], Any]:
+    """Finds a function by its name. The extension exports no C symbol, so the address comes from cffi."""
+    ffi, lib = extension().ffi, extension().lib
 
     def find(name: str) -> Any:
-        return CFUNCTYPE(None)(int(ffi.cast("uintptr_t", ffi.addressof(extension.lib, name))))
+        return CFUNCTYPE(None)(int(ffi.cast("uintptr_t", ffi.addressof(lib, name))))
 
     return find

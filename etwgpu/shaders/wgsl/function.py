@@ -14,7 +14,6 @@ from etwgpu.shaders.wgsl.statements import Statements
 from etwgpu.shaders.wgsl.storage import MAX_INDEX, WORDS, Storage
 
 _WORDS = (I32, U32)
-FOUR = True
 _BITS = (I32, U32, I64)
 # Any other arithmetic is the library function named after the op and its operands' type.
 _OPERATORS = {
@@ -332,9 +331,7 @@ class Code(Statements):
             return
         if itemsize >= 4:
             words = [f"bitcast<{WORDS[itemsize // 4]}>({value})" for value in values]
-        elif (
-            place.dtype is DType.float16 and len(values) == 4 and not self.module.target.swiftshader and FOUR
-        ):
+        elif place.dtype is DType.float16 and len(values) == 4 and not self.module.target.swiftshader:
             words = [self.call("pack_four_f16", f"vec4f({', '.join(values)})")]
         else:
             per_word = 4 // itemsize

@@ -58,7 +58,8 @@ class MatrixBlock:
             max(self.queries, vectors) <= self.threads <= MAX_THREADS
             and self.queries % (self.down * shape.m) == 0
             and self.keys % (self.across * shape.n) == 0
-            and self.keys % (self.team * shape.k) == 0
+            and self.keys % shape.k == 0
+            and self.keys % (8 * self.team) == 0
             and self.nbytes(depth, width) <= target.max_workgroup_bytes
         )
 

@@ -92,7 +92,8 @@ def _find_steps(code: Code, root: Attention, job: Job, block: MatrixBlock) -> No
 class _Writer:
     """Workgroup memory holds a step's keys, its values, and then its scores.
 
-    A thread takes a run of the scores of query `line`, and leaves their weights in the run's first half.
+    A team takes the scores of query `line`, a run for each thread. Once they have all read theirs, to find
+    the maximum, they leave the weights in the row's first half.
     """
 
     def __init__(self, code: Code, root: Attention, job: Job, block: MatrixBlock) -> None:
@@ -128,7 +129,7 @@ class _Writer:
         code.line(f"let own_rows = {self._scores} + y * {shape.m * block.pitch};")
         code.line(f"let member = i32(thread_number / 8u % {block.team}u);")
         code.line(f"let line = i32(thread_number / {8 * block.team}u * 8u + thread_number % 8u);")
-        code.line(f"let own_run = {self._scores} + line * {block.pitch} + member * {self._run};")
+        code.line(f"let own_row = {self._scores} + line * {block.pitch};")
         code.line(f"atomicStore(&{self._rescale_at}, -1);")
         code.line("// A finite start keeps differences from becoming NaN while every key so far is hidden.")
         code.line("var reference = -3.4028234e38f;")
@@ -170,7 +171,7 @@ class _Writer:
         run = range(self._run)
         for n in run:
             quad = f"step * {self.block.keys // 4} + member * {self._run} + {n}"
-            dots = f"bitcast<vec4f>({self.matrices.read(f'own_run + {n}')})"
+            dots = f"bitcast<vec4f>({self.matrices.read(f'own_row + member * {self._run} + {n}')})"
             code.line(f"let scores{n} = {biased}(batch, min(first + line, last), {quad}, {dots});")
         most = "scores0"
         for n in run[1:]:
@@ -207,10 +208,9 @@ class _Writer:
         shape = self.shape
         per_vector = 16 // self.matrices.element_bytes
         for k in range(0, block.keys, shape.k):
-            member, within = divmod(k, 4 * self._run)
             weights = []
             for i in self._rows:
-                at = i * block.down * shape.m * block.pitch + member * self._run + within // 8
+                at = i * block.down * shape.m * block.pitch + k // 8
                 first = f"(own_rows + {at}) * {per_vector}"
                 weights.append(self.matrices.load_factor("left", first, block.pitch, k_major=True))
             for j in self._columns:
@@ -245,7 +245,7 @@ class _Writer:
             for i, j, at in self._in_band():
                 self.matrices.store_sums(f"total{i}_{j}", at, block.pitch)
             with code.block("if (member == 0)"):
-                self.matrices.write(f"own_run + {quads}", f"vec4u(bitcast<u32>({of_row}))")
+                self.matrices.write(f"own_row + {quads}", f"vec4u(bitcast<u32>({of_row}))")
             code.barrier()
             with code.loop("at", "thread_number", f"{block.queries * quads}u", block.threads):
                 code.line(f"let row = i32(at / {quads}u);")
@@ -276,7 +276,7 @@ class _Writer:
 
     def _store_weights(self) -> None:
         for n in range(self._run // 2):
-            self.matrices.write(f"own_run + {n}", f"packed{n}")
+            self.matrices.write(f"own_row + member * {self._run // 2} + {n}", f"packed{n}")
 
     def _over_team(self, op: str, value: str) -> str:
         (combined,) = self._teams.combine(self.code, op, [variable(value, F32)])
