@@ -118,6 +118,8 @@ class Dawn(CDriver):
     """`Encoded.raw` is a list of command buffers, each of which starts a submit of its own but the first."""
 
     name = f"Dawn, from wgpudawn {dawn_h.VERSION}, through its C API"
+    # Dawn keeps one ring of twice this size. What does not fit gets a new one, which it must clear.
+    staging_bytes = 2 << 20
 
     def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
         self._instance = c_void_p(adapter.instance)
@@ -185,6 +187,9 @@ class Dawn(CDriver):
 
     def encode(self, commands: Commands) -> Encoded:
         return Encoded([self._finish(self._record(batch)) for batch in _batches(commands)])
+
+    def encode_whole(self, commands: Commands) -> Encoded:
+        return Encoded([self._finish(self._record(commands))])
 
     def _run(self, encoder: Reference) -> None:
         self.submit([Encoded([self._finish(encoder)])])

@@ -121,6 +121,8 @@ class Driver(abc.ABC):
     # The implementation and the way to it, for people.
     name: str
     limits: Mapping[str, int]
+    # It holds a copy of every write until that has run. After this many bytes, a writer should `drain`.
+    staging_bytes = 16 << 20
 
     def __init__(self) -> None:
         self.zeros = self.buffer(16)
@@ -156,6 +158,10 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def encode(self, commands: Commands) -> Encoded: ...
+
+    def encode_whole(self, commands: Commands) -> Encoded:
+        """The same, at the least cost to the host, even if the GPU then starts later."""
+        return self.encode(commands)
 
     @abc.abstractmethod
     def seal(self, encoded: Encoded, preserved: Sequence[GPUBuffer]) -> None:

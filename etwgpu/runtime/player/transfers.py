@@ -17,6 +17,9 @@ PART = 24
 # equal calls, and only for calls so short that the host's part counts.
 SEAL_AFTER = 4
 SEAL_SECONDS = 0.05
+# Calls are bound by the host from a short wait for the GPU until a long one.
+SHORT_WAIT_SECONDS = 50e-6
+LONG_WAIT_SECONDS = 200e-6
 
 
 def roomy(nbytes: int) -> int:
@@ -101,6 +104,7 @@ class Transfer:
         self._sealed = False
         self._sent_at = 0.0
         self._seconds = 0.0
+        self._host_bound = False
 
     def arrange(self, uploads: Sequence[Piece], downloads: Sequence[Span], work: Commands) -> None:
         """Gets ready to `send` this work."""
@@ -155,7 +159,8 @@ class Transfer:
         `preserved` is given if the work may run once more between two calls: the states that it writes.
         """
         if self._streak:
-            self._ahead = self._driver.encode(self._commands)
+            encode = self._driver.encode_whole if self._host_bound else self._driver.encode
+            self._ahead = encode(self._commands)
             if preserved is not None and self._streak > SEAL_AFTER and self._seconds < SEAL_SECONDS:
                 self._sealed = True
                 self._driver.seal(self._ahead, preserved)
@@ -164,8 +169,11 @@ class Transfer:
         # New arrays take their page faults now, while the GPU is still busy.
         for out in downloads:
             out[:: mmap.PAGESIZE] = 0
+        began = time.perf_counter()
         self._down.wait()
-        self._seconds = time.perf_counter() - self._sent_at
+        done = time.perf_counter()
+        self._seconds = done - self._sent_at
+        self._host_bound = done - began < (LONG_WAIT_SECONDS if self._host_bound else SHORT_WAIT_SECONDS)
         for (buffer, offset), out in zip(self._down.places, downloads, strict=True):
             self._driver.get(buffer, offset, out)
         self._down.unmap()

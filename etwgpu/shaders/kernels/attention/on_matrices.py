@@ -6,6 +6,7 @@ workgroup take its sums through memory to rescale them.
 """
 
 import itertools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -169,10 +170,11 @@ class _Writer:
         code = self.code
         biased = operands.declare_biased_quad(self.root, self.job, code.module, self.block.keys)
         run = range(self._run)
+        code.line(f"let first_quad = step * {self.block.keys // 4} + member * {self._run};")
         for n in run:
-            quad = f"step * {self.block.keys // 4} + member * {self._run} + {n}"
             dots = f"bitcast<vec4f>({self.matrices.read(f'own_row + member * {self._run} + {n}')})"
-            code.line(f"let scores{n} = {biased}(batch, min(first + line, last), {quad}, {dots});")
+            code.line(f"var scores{n} = {biased}(batch, min(first + line, last), first_quad + {n}, {dots});")
+        self._hide_padding()
         most = "scores0"
         for n in run[1:]:
             most = code.let(f"max({most}, scores{n})")
@@ -273,6 +275,17 @@ class _Writer:
         quads = self.shape.n // 4
         offset = i * block.down * self.shape.m * block.pitch + j * block.across * quads
         return f"own_rows + x * {quads} + {offset}"
+
+    def _hide_padding(self) -> None:
+        code = self.code
+        keys = self.root.k.shape[-2]
+        if sym.divides(self.block.keys, keys):
+            return
+        hidden = literal(code.module, -math.inf, F32)
+        with code.block(f"if (step == {code.module.size(keys // self.block.keys)})"):
+            for n in range(self._run):
+                inside = f"(first_quad + {n}) * 4 + vec4i(0, 1, 2, 3) < vec4i({code.module.size(keys)})"
+                code.line(f"scores{n} = select(vec4f({hidden}), scores{n}, {inside});")
 
     def _store_weights(self) -> None:
         for n in range(self._run // 2):

@@ -118,22 +118,18 @@ def _biased(root: Attention, job: Job, module: Module) -> str:
 
 
 def declare_biased_quad(root: Attention, job: Job, module: Module, step: int) -> str:
-    """Four neighbouring scores. The keys are padded to a multiple of `step` with hidden ones."""
+    """Four neighbouring scores. The keys are padded to a multiple of `step`, with scores of no meaning."""
     *batch, queries, _ = root.shape
     keys = root.k.shape[-2]
     extents = {"batch": sym.product(batch), "row": queries, "quad": sym.ceil_div(keys, step) * (step // 4)}
     code = Function(module, extents, ["dots: vec4f"])
     in_batch, row, quad = code.indices
-    scores = []
-    for n in range(4):
-        if sym.divides(4, keys):
-            inside = quad < keys // 4
-            key = sym.min(quad, keys // 4 - 1) * 4 + n
-        else:
-            inside = quad * 4 + n < keys
-            key = sym.min(quad * 4 + n, keys - 1)
-        score = _score(root, job, (*shapes.unflatten(in_batch, batch), row, key), f"dots[{n}]")
-        scores.append(expr.select(inside, score, -math.inf))
+    if sym.divides(4, keys):
+        own = [sym.min(quad, keys // 4 - 1) * 4 + n for n in range(4)]
+    else:
+        own = [sym.min(quad * 4 + n, keys - 1) for n in range(4)]
+    at = (*shapes.unflatten(in_batch, batch), row)
+    scores = [_score(root, job, (*at, key), f"dots[{n}]") for n, key in enumerate(own)]
     code.line(f"return vec4f({', '.join(code.values(scores))});")
     return code.declare("biased", "vec4f")
 
