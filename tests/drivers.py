@@ -1,6 +1,8 @@
 """Fixtures for the drivers and for matrix units, and a plain report of the tests that found none."""
 
+import contextlib
 import os
+from unittest import mock
 
 import pytest
 
@@ -33,23 +35,27 @@ def watcher(dawn_device):
     return Watcher(dawn_device)
 
 
-def _drivers_to_test():
+def drivers_to_test():
+    """Both, unless the environment chooses one."""
     if discovery.why_wgpu_only() or os.environ.get("ETWGPU_PLAYER"):
         return [discovery.wanted_driver() or "wgpu"]
     return ["dawn"] if discovery.wanted_driver() else discovery.DRIVERS
 
 
-@pytest.fixture(params=_drivers_to_test())
-def each_driver(request, monkeypatch):
-    """Runs a test on both drivers, unless the environment chooses one.
-
-    A GPU runs Dawn's shaders as they are. On a software adapter, they are watched for stray accesses.
-    """
-    monkeypatch.setenv("ETWGPU_DRIVER", request.param)
-    if request.param == "dawn" and request.getfixturevalue("dawn_device").target.software:
-        with request.getfixturevalue("watcher").watching():
+@contextlib.contextmanager
+def on_driver(driver, request):
+    """A GPU runs Dawn's shaders as they are. On a software adapter, they are watched for stray accesses."""
+    with mock.patch.dict(os.environ, ETWGPU_DRIVER=driver):
+        if driver == "dawn" and request.getfixturevalue("dawn_device").target.software:
+            with request.getfixturevalue("watcher").watching():
+                yield
+        else:
             yield
-    else:
+
+
+@pytest.fixture(params=drivers_to_test())
+def each_driver(request):
+    with on_driver(request.param, request):
         yield
 
 

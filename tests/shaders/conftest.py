@@ -33,5 +33,7 @@ def kernels(monkeypatch):
 
 @pytest.fixture
 def force_tile(monkeypatch):
-    """Makes a tile the only candidate. Mesa's software driver has more workgroup memory than it reports."""
+    """Makes a tile the only candidate, on wgpu, which has no matrix units to prefer. It also lets a tile have
+    the workgroup memory that Mesa's software driver has, but does not report."""
+    monkeypatch.setenv("ETWGPU_DRIVER", "wgpu")
     return lambda tile: monkeypatch.setattr(tiles, "candidates", lambda *_: {tile: 1.0})

@@ -154,7 +154,7 @@ def test_a_sum_that_fits_float32_does_not_overflow_in_float16(tile, force_tile, 
     assert kernels.taken(runner) == {tile}
 
 
-def test_no_route_overflows_at_any_depth():
+def test_no_route_overflows_at_any_depth(each_driver):
     """The deepest would outlast the loops of a software driver, if one thread took it."""
     rows, depth = sym.symbol("rows", 1, 64, 8), sym.symbol("depth", 1, None, 64)
     g = Sketch()
@@ -165,7 +165,7 @@ def test_no_route_overflows_at_any_depth():
         np.testing.assert_array_equal(*runner.run([a, b]), a @ b)
 
 
-def test_an_overflow_is_mended_in_batches_and_behind_quantized_weights():
+def test_an_overflow_is_mended_in_batches_and_behind_quantized_weights(each_driver):
     g = Sketch()
     weight, values = int4_weight(g, np.random.default_rng(1), 36, 256)
     x, y = g.input(3, 9, 256), g.input(3, 256, 5)
@@ -177,7 +177,7 @@ def test_an_overflow_is_mended_in_batches_and_behind_quantized_weights():
     )
 
 
-def test_infinite_operands_stay_infinite_in_float16():
+def test_infinite_operands_stay_infinite_in_float16(each_driver):
     g = Sketch()
     operands = g.input(9, 40, dtype=DType.float16), g.input(40, 8, dtype=DType.float16)
     runner = runner_for(g, g("mm", *operands), precision="f16")
