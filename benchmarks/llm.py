@@ -181,7 +181,8 @@ def main() -> None:
     rows = []
     right = True
     for variant in variants:
-        for runner in runners[variant.runner]:
+        # The long cache shows what a cache costs, for which one driver will do.
+        for runner in runners[variant.runner][: 1 if variant.context > 1024 else None]:
             title, figures = measure(variant, runner, args.small)
             right &= runner == "ort" or figures.get("error", math.inf) <= TOLERANCE[variant.precision]
             cells = [common.figure(figures.get(name, math.nan), form) for name, (_, form) in COLUMNS.items()]

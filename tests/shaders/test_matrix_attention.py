@@ -33,7 +33,7 @@ def on_matrices(kernels, runner, **sizes):
 
 def check_block(block, device, kernels, monkeypatch):
     monkeypatch.setattr(matrix_blocks, "candidates", lambda *_: [block])
-    queries, keys = 141, 301
+    queries, keys = block.queries + 13, 301
     shapes = [(1, 2, queries, 22), (1, 2, keys, 22), (1, 2, keys, block.keys + 6)]
     g = Sketch()
     operands = [*(g.input(*shape) for shape in shapes), g.input(1, 1, queries, keys)]

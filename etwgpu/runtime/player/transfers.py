@@ -19,7 +19,7 @@ SEAL_AFTER = 4
 SEAL_SECONDS = 0.05
 # Calls are bound by the host from a short wait for the GPU until a long one.
 SHORT_WAIT_SECONDS = 50e-6
-LONG_WAIT_SECONDS = 200e-6
+LONG_WAIT_SECONDS = 100e-6
 
 
 def roomy(nbytes: int) -> int:
