@@ -49,7 +49,7 @@ def plan(
 
     tensors = ops.lower(graph, data, dict(options.size_hints), options.outputs)
     watch("lower", tensors)
-    # Float16 units are twice as fast as int8 ones that must stop for each scale.
+    # Float16 units are three times as fast as int8 ones that must stop for each scale.
     on_int8_units = not half and best_shape(target, "i8") is not None
     for rewrite in (*REWRITES, multiply_row_codes) if on_int8_units else REWRITES:
         tensors = rewrite(tensors)
