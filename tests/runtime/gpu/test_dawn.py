@@ -69,16 +69,19 @@ def test_each_driver_has_its_own_cached_plan(dawn_device, tmp_path, monkeypatch)
     assert len(list((tmp_path / "plans").iterdir())) == 2
 
 
-def test_a_long_call_keeps_its_order_over_several_submits():
-    """From the second call on, the whole of it is encoded ahead."""
-    script = """
+@pytest.mark.parametrize("host_bound", [False, True])
+def test_a_long_call_keeps_its_order_in_several_submits_or_in_one(host_bound):
+    """From the second call on, the whole of it is encoded ahead. The first call's wait shapes the third."""
+    script = f"""
+    transfers.SHORT_WAIT_SECONDS = transfers.LONG_WAIT_SECONDS = {1000 * host_bound}
     from etwgpu.runtime.gpu import dawn
     length = 20 * dawn.FIRST_BATCH + 1
     program = load(plans.chain(length))
     for start in range(4):
         before, x = get_device().driver.submission, np.arange(start, start + 99, dtype="f")
         np.testing.assert_array_equal(program.run([x])[0], x + length)
-        assert get_device().driver.submission > before + 1
+        in_one = get_device().driver.submission == before + 1
+        assert in_one == ({host_bound} and start >= 2)
     """
     in_a_process(script, ETWGPU_DRIVER="dawn")
 
