@@ -118,8 +118,6 @@ class Dawn(CDriver):
     """`Encoded.raw` is a list of command buffers, each of which starts a submit of its own but the first."""
 
     name = f"Dawn, from wgpudawn {dawn_h.VERSION}, through its C API"
-    # Dawn keeps one ring of twice this size. What does not fit gets a new one, which it must clear.
-    staging_bytes = 2 << 20
 
     def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
         self._instance = c_void_p(adapter.instance)

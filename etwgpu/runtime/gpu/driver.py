@@ -121,8 +121,6 @@ class Driver(abc.ABC):
     # The implementation and the way to it, for people.
     name: str
     limits: Mapping[str, int]
-    # It holds a copy of every write until that has run. After this many bytes, a writer should `drain`.
-    staging_bytes = 16 << 20
 
     def __init__(self) -> None:
         self.zeros = self.buffer(16)

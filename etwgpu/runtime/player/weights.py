@@ -17,6 +17,8 @@ from etwgpu.runtime.gpu.driver import Commands, GPUBuffer
 
 # A chunk passes through the host's cache on its way from the file to the driver.
 CHUNK_BYTES = 2 << 20
+# The driver holds a copy of every write until it has been submitted and has run.
+FLUSH_BYTES = 16 << 20
 
 # The named data of a key, and its bytes from a start to a stop.
 Data: TypeAlias = Callable[[str], memoryview]
@@ -140,9 +142,9 @@ class WeightStore:
         for number, view in enumerate(self._chunks(spec)):
             chunk = np.frombuffer(view, np.uint8)
             at = number * CHUNK_BYTES
-            if self._unflushed + chunk.size > driver.staging_bytes:
-                self._unflushed = 0
-                driver.drain()
             driver.write(buffer, at, np.pad(chunk, (0, -chunk.size % 4)) if chunk.size % 4 else chunk)
             self._unflushed += chunk.size
+            if self._unflushed >= FLUSH_BYTES:
+                self._unflushed = 0
+                driver.drain()
         return buffer
