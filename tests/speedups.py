@@ -4,6 +4,7 @@ import functools
 import gc
 import logging
 import sys
+import typing
 
 
 def quicken_exports():
@@ -17,6 +18,7 @@ def quicken_exports():
 
 @functools.cache
 def _quicken_torch():
+    from torch import _ops
     from torch._export import utils
 
     import etwgpu.exporter  # noqa: F401
@@ -25,6 +27,8 @@ def _quicken_torch():
     for name in ("_materialize_cpp_cia_ops", "_is_preservable_cia_op"):
         if hasattr(utils, name):
             setattr(utils, name, functools.cache(getattr(utils, name)))
+    # Each decomposition evaluates this annotation thousands of times, and only typing's has a cache.
+    _ops.Callable = typing.Callable
     # pytest listens to each logger that does not propagate, and then torch writes a trace of every op.
     trace = logging.getLogger("torch.__trace")
     trace.propagate = True

@@ -30,6 +30,7 @@ class Forked(Shared):
         return *super().forward(x), y, self.norms[0](y), self.norms[1](self.norms[0](self.linear(-x)))
 
 
+@pytest.mark.slow
 def test_int8_keeps_each_use_of_a_layer_with_its_own_norm(load_on_gpu):
     model = Forked(0, 1, None).eval()
     samples = [torch.randn(32, 16) for _ in range(4)]

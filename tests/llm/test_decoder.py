@@ -140,7 +140,8 @@ def test_another_kind_of_file_is_refused(load_on_gpu):
         Decoder(load_on_gpu(torch.neg, torch.ones(2)))
 
 
-@pytest.mark.parametrize("quantize", [pytest.param(None, marks=pytest.mark.slow), "int4"])
+@pytest.mark.slow
+@pytest.mark.parametrize("quantize", [None, "int4"])
 def test_a_tied_embedding_is_stored_and_uploaded_once(quantize, small, etwgpu_load):
     model = small("llama", num_hidden_layers=1, vocab_size=40_000, tie_word_embeddings=True)
     file, table = huggingface.export(model, 8, quantize).buffer, 40_000 * 64 * (0.5625 if quantize else 4)

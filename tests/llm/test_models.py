@@ -32,7 +32,7 @@ def assert_follows(program, model, limit=1e-4):
     ("family", "settings"),
     [
         ("qwen3", {"head_dim": 24, "num_hidden_layers": 1}),
-        ("gemma2", {"head_dim": 32, "sliding_window": 7}),
+        pytest.param("gemma2", {"head_dim": 32, "sliding_window": 7}, marks=pytest.mark.slow),
         pytest.param("gemma", {"head_dim": 256, "num_key_value_heads": 1}, marks=pytest.mark.slow),
         pytest.param("gemma3_text", {"head_dim": 16, "sliding_window": 7}, marks=pytest.mark.slow),
         pytest.param("phi", {"hidden_size": 80}, marks=pytest.mark.slow),
@@ -52,6 +52,7 @@ def test_half_precision_halves_the_cache(small, etwgpu_load):
     assert {state.type.dtype.name for state in states if "_cache" in state.name} == {"float16"}
 
 
+@pytest.mark.slow
 def test_hugging_faces_own_wrapper_computes_only_the_logits_that_are_used(small, export, etwgpu_load):
     model, ids = small("llama", num_hidden_layers=1), torch.randint(300, (1, 20))
     model.generation_config.cache_implementation = "static"

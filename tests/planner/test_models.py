@@ -20,6 +20,7 @@ def inference():
         yield
 
 
+@pytest.mark.slow
 def test_resnet18_takes_at_most_26_dispatches(load_on_gpu):
     model, x = torchvision.models.resnet18().eval(), torch.randn(1, 3, 64, 64)
     program = load_on_gpu(model, x, load=UNSPLIT)

@@ -131,11 +131,12 @@ def ops_of(program):
     return {node.op for executable in program.method().executables for node in executable.graph.nodes}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("config", "op"),
     [
         ("IntxWeightOnlyConfig", "linear_q4gsw"),
-        pytest.param("Int8DynamicActivationIntxWeightConfig", "linear_dq8ca_q4gsw", marks=pytest.mark.slow),
+        ("Int8DynamicActivationIntxWeightConfig", "linear_dq8ca_q4gsw"),
     ],
 )
 def test_an_int4_decoder_block_with_a_dynamic_length(config, op):

@@ -38,6 +38,7 @@ def test_resnet18(quantize, same, export):
     same(export(model, x, quantize=quantize, calibration=[x]), "software", [(x,)], 2e-2 if quantize else 1e-4)
 
 
+@pytest.mark.slow
 def test_a_layer_of_minilm_at_three_shapes(same, export):
     def call(batch, length):
         return torch.randint(100, (batch, length)), (
@@ -50,7 +51,7 @@ def test_a_layer_of_minilm_at_three_shapes(same, export):
     same(file, "software", [call(1, 5), call(2, 33), call(1, 2)])
 
 
-@pytest.mark.parametrize("plan", ["fast", "portable"])
+@pytest.mark.parametrize("plan", ["fast", pytest.param("portable", marks=pytest.mark.slow)])
 def test_an_int4_decoder_over_20_steps(plan, same, decoder):
     ids = torch.randint(300, (1, 29))
     same(

@@ -34,7 +34,8 @@ def test_a_prime_length_whose_squares_pass_32_bits(check):
     check(lambda x: torch.fft.rfft(x, norm="ortho"), torch.randn(70_001))
 
 
-@pytest.mark.parametrize("most", [20_000, pytest.param(None, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("most", [20_000, None])
 def test_a_dynamic_length(most, check):
     runs = [torch.randn(2, n) for n in (16_000, 4, 683, 684, 5461, 5462, 10_007)]
     shapes = [{1: torch.export.Dim.DYNAMIC(max=most)}]

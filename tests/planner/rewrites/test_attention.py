@@ -138,15 +138,12 @@ def encoder(by_hand):
     return nn.TransformerEncoder(layer, 2), (torch.randn(2, 512, 128),)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [
-        pytest.param(huggingface("bert", num_attention_heads=4), id="bert", marks=pytest.mark.slow),
-        pytest.param(
-            huggingface("llama", num_attention_heads=4, num_key_value_heads=2),
-            id="llama",
-            marks=pytest.mark.slow,
-        ),
+        pytest.param(huggingface("bert", num_attention_heads=4), id="bert"),
+        pytest.param(huggingface("llama", num_attention_heads=4, num_key_value_heads=2), id="llama"),
         pytest.param(encoder, id="encoder"),
     ],
 )
