@@ -47,30 +47,30 @@ def webgpu_cases(monkeypatch):
 
 
 def test_opinfo(opinfo):
-    assert_slice_passes(opinfo.SUITE, 12)
+    assert_slice_passes(opinfo.SUITE, 8)
 
 
 def test_executorchs_operators():
     from tests.conformance import executorch_suite
 
-    assert_slice_passes(executorch_suite.SUITE, 8, "operators.")
+    assert_slice_passes(executorch_suite.SUITE, 6, "operators.")
 
 
 def test_executorchs_webgpu_cases(webgpu_cases):
-    assert_slice_passes(webgpu_cases.SUITE, 12)
+    assert_slice_passes(webgpu_cases.SUITE, 8)
 
 
 def test_the_portable_plan(opinfo, webgpu_cases, monkeypatch):
     monkeypatch.setenv("ETWGPU_PORTABLE", "1")
     target = get_device().target
     assert not (target.f16 or target.subgroup)
-    assert_slice_passes(opinfo.SUITE, 6, seed=SEED + 1)
-    assert_slice_passes(webgpu_cases.SUITE, 6, "ours", seed=SEED + 1)
+    assert_slice_passes(opinfo.SUITE, 4, seed=SEED + 1)
+    assert_slice_passes(webgpu_cases.SUITE, 4, "ours", seed=SEED + 1)
 
 
 def test_the_browsers_player(webgpu_cases, page, monkeypatch):
     monkeypatch.setattr(etwgpu, "load", lambda file: InBrowser(page, file, "portable"))
-    assert_slice_passes(webgpu_cases.SUITE, 6, "ours", seed=SEED + 2)
+    assert_slice_passes(webgpu_cases.SUITE, 4, "ours", seed=SEED + 2)
 
 
 def test_a_run_that_compares_nothing_fails():

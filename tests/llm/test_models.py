@@ -44,6 +44,7 @@ def test_a_family_matches_eager(family, settings, small, etwgpu_load):
     assert_follows(etwgpu_load(huggingface.export(model, 48).buffer), model)
 
 
+@pytest.mark.slow
 def test_half_precision_halves_the_cache(small, etwgpu_load):
     model = small("llama", num_hidden_layers=1)
     program = etwgpu_load(huggingface.export(model, 48, precision="f16").buffer)

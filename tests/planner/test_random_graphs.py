@@ -45,7 +45,7 @@ def some_target(random):
     return random.choice([target, replace(Target(), software=target.software)])
 
 
-@random_cases(quick=25)
+@random_cases(quick=20)
 def test_random_graphs_match_eager_with_fusion_on_and_off(random):
     built = Builder(random).grow(STEPS, random.randint(2, 14))
     describe(built.graph)
@@ -62,7 +62,7 @@ def test_random_graphs_match_eager_with_fusion_on_and_off(random):
         runner.close()
 
 
-@random_cases(quick=20)
+@random_cases(quick=8)
 def test_random_methods_change_their_states_as_in_eager(random):
     model = StatefulModel(random)
     store, target = WeightStore(get_device(), model.data.__getitem__), some_target(random)

@@ -24,6 +24,7 @@ def same(page, etwgpu_load):
     return same
 
 
+@pytest.mark.slow
 def test_an_int8_network_of_convolutions(same, export):
     block = torchvision.models.resnet.BasicBlock(16, 16)
     model = torch.nn.Sequential(torch.nn.Conv2d(3, 16, 3, 2), torch.nn.MaxPool2d(2), block).eval()
@@ -51,7 +52,8 @@ def test_a_layer_of_minilm_at_three_shapes(same, export):
     same(file, "software", [call(1, 5), call(2, 33), call(1, 2)])
 
 
-@pytest.mark.parametrize("plan", ["fast", pytest.param("portable", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("plan", ["fast", "portable"])
 def test_an_int4_decoder_over_20_steps(plan, same, decoder):
     ids = torch.randint(300, (1, 29))
     same(

@@ -30,6 +30,7 @@ def test_inverse_transforms_of_a_length_with_a_large_factor(check):
     check(model, torch.randn(2 * 521, 2, dtype=torch.complex64))
 
 
+@pytest.mark.slow
 def test_a_prime_length_whose_squares_pass_32_bits(check):
     check(lambda x: torch.fft.rfft(x, norm="ortho"), torch.randn(70_001))
 

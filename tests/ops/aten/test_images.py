@@ -23,7 +23,9 @@ def test_pools_of_other_ranks(check):
     check(model, integers(2, 5, 7, 8))
 
 
-@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+@pytest.mark.parametrize(
+    "mode", ["nearest", "nearest-exact", "bilinear", pytest.param("bicubic", marks=pytest.mark.slow)]
+)
 def test_interpolation_up_down_and_to_one_row(mode, check):
     def model(x):
         variants = [{}] if "nearest" in mode else [{}, {"align_corners": True}, {"antialias": True}]
@@ -56,6 +58,7 @@ def test_grid_sampling(mode, check):
     check(model, torch.rand(2, 3, 5, 7), torch.randn(2, 4, 6, 2))
 
 
+@pytest.mark.slow
 def test_gradients(check):
     aten = torch.ops.aten
 

@@ -47,7 +47,7 @@ class Each(nn.ModuleList):
         return [layer(x) for layer in self]
 
 
-@pytest.mark.parametrize("load", [{}, GPU_TILES], ids=["own", "gpu"])
+@pytest.mark.parametrize("load", [pytest.param({}, marks=pytest.mark.slow), GPU_TILES], ids=["own", "gpu"])
 def test_convolutions_at_live_sizes(load, check):
     model = Each(
         [
@@ -70,6 +70,7 @@ def test_an_image_under_windows_that_overlap_much(check):
     check(model, torch.randn(2, 3, 13, 17), dynamic=[[0, 2, 3]], runs=[spotted, torch.randn(3, 3, 21, 10)])
 
 
+@pytest.mark.slow
 def test_transposed_convolutions_and_other_ranks(check):
     flat = nn.Sequential(nn.Flatten(2), nn.Conv1d(14, 4, 5, 2, 3), nn.ConvTranspose1d(4, 3, 4, 3))
     deep = nn.Sequential(
@@ -79,7 +80,16 @@ def test_transposed_convolutions_and_other_ranks(check):
     check(Each([flat, deep, grouped, nn.ConvTranspose2d(14, 3, 3, 2, 1, 1)]), torch.randn(2, 14, 5, 6))
 
 
-@pytest.mark.parametrize(("head", "load"), [(8, {}), (64, GPU_TILES), (22, GPU_TILES), (300, {})], ids=str)
+@pytest.mark.parametrize(
+    ("head", "load"),
+    [
+        (8, {}),
+        (22, GPU_TILES),
+        pytest.param(64, GPU_TILES, marks=pytest.mark.slow),
+        pytest.param(300, {}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_attention_at_live_lengths(head, load, check):
     def model(q, k, v, visible):
         attend = F.scaled_dot_product_attention
@@ -101,12 +111,14 @@ def test_a_plain_softmax_over_hidden_keys_is_nan(check):
     check(model, torch.randn(2, 3, 9, 8), torch.ones(9, 9, dtype=torch.bool).tril(-2))
 
 
-@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+@pytest.mark.parametrize("layer", [pytest.param(nn.LSTM, marks=pytest.mark.slow), nn.GRU])
 def test_recurrent_layers(layer, check):
     check(layer(5, 6, bidirectional=True).eval(), torch.randn(3, 2, 5))
 
 
-@pytest.mark.parametrize(("depth", "width"), [(64, 64), (6, 10), (80, 80), (256, 256)])
+@pytest.mark.parametrize(
+    ("depth", "width"), [(64, 64), (6, 10), *(pytest.param(n, n, marks=pytest.mark.slow) for n in (80, 256))]
+)
 def test_few_queries_read_only_the_keys_that_the_mask_leaves(depth, width, check):
     def model(q, k, v, mask):
         lowest = torch.where(mask, 0.0, torch.finfo(torch.float32).min)

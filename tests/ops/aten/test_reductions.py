@@ -47,6 +47,7 @@ def test_no_elements_and_no_dimensions(check):
     check(model, torch.empty(2, 0, 3), torch.tensor(2.0), exact=True)
 
 
+@pytest.mark.slow
 def test_a_sum_of_millions_does_not_drift(check):
     x = 0.5 + torch.rand(1_500_001, 3) / 8
     x[-1] = 3

@@ -140,7 +140,9 @@ def test_a_model_from_torchao_lowers_as_it_is(config, check):
     check(model, torch.randn(5, 64), dynamic=[(0,)], runs=[torch.randn(1, 64)])
 
 
-@pytest.mark.parametrize("backend", ["xnnpack", "vulkan", "vulkan dynamic"])
+@pytest.mark.parametrize(
+    "backend", [pytest.param("xnnpack", marks=pytest.mark.slow), "vulkan", "vulkan dynamic"]
+)
 def test_a_model_from_another_quantizer_lowers_as_it_is(backend, check):
     from executorch.backends.vulkan.quantizer import vulkan_quantizer as vulkan
     from executorch.backends.xnnpack.quantizer import xnnpack_quantizer as xnnpack

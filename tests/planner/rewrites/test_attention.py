@@ -63,6 +63,7 @@ def inputs(length):
     return *torch.randn(3, 2, 4, length, 8), visible, torch.randn(4, length, length)
 
 
+@pytest.mark.slow
 def test_every_way_to_write_it_becomes_one_primitive_with_eagers_values(export):
     torch.manual_seed(0)
     length = Dim("length", min=4, max=400)
