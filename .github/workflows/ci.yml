@@ -42,4 +42,4 @@ jobs:
           python-version: "3.12"
       - run: sudo apt-get update && sudo apt-get install -y mesa-vulkan-drivers
       - run: pip install ".[export]" "executorch>=1.6" hypothesis pytest pytest-xdist
-      - run: pytest -q -n auto tests/ops
+      - run: pytest -q -n auto -m "" tests/ops
