@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections import deque
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeAlias
@@ -19,6 +20,7 @@ from etwgpu.runtime.gpu.driver import Commands, GPUBuffer
 CHUNK_BYTES = 2 << 20
 # The driver holds a copy of every write until it has been submitted and has run.
 FLUSH_BYTES = 16 << 20
+READERS = 4
 
 # The named data of a key, and its bytes from a start to a stop.
 Data: TypeAlias = Callable[[str], memoryview]
@@ -26,7 +28,7 @@ Part: TypeAlias = Callable[[str, int, int], memoryview]
 # The name of a state, and the offset of one of its segments.
 _Segment: TypeAlias = tuple[str, int]
 
-_reader = ThreadPoolExecutor(1, "etwgpu-read")
+_readers = ThreadPoolExecutor(READERS, "etwgpu-read")
 
 
 class WeightStore:
@@ -126,13 +128,15 @@ class WeightStore:
             whole = np.frombuffer(self.data(spec.key), np.uint8)
             yield from (whole[start:stop].data for start, stop in spans)
         elif spans:
-            # Each chunk is read while the driver copies the one before.
-            chunk = self._part(spec.key, *spans[0])
-            for span in spans[1:]:
-                following = _reader.submit(self._part, spec.key, *span)
-                yield chunk
-                chunk = following.result()
-            yield chunk
+            # The next chunks are read while the driver copies this one.
+            first, *later = spans
+            reading = deque(_readers.submit(self._part, spec.key, *span) for span in later[:READERS])
+            yield self._part(spec.key, *first)
+            for span in later[READERS:]:
+                reading.append(_readers.submit(self._part, spec.key, *span))
+                yield reading.popleft().result()
+            while reading:
+                yield reading.popleft().result()
 
     def _upload(self, spec: Buffer) -> GPUBuffer:
         driver = self.device.driver
