@@ -37,6 +37,8 @@ class Target:
     dawn: bool = False
     # What its matrix units multiply. `lanes` is the largest subgroup, which a workgroup is a multiple of.
     matrices: tuple[MatrixShape, ...] = ()
+    # In a workgroup.
+    max_threads: int = 256
 
     @property
     def swiftshader(self) -> bool:

@@ -65,6 +65,9 @@ class Device:
             software=adapter.software,
             dawn=adapter.driver == "dawn",
             matrices=() if portable else adapter.matrices,
+            max_threads=min(
+                limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
+            ),
         )
         # How many shaders were compiled so far.
         self.compiled = 0

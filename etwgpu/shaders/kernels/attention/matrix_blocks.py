@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from etwgpu.plan.target import MatrixShape, Target
 from etwgpu.shaders.kernels.matmul.matrix_tiles import cycles_of_all, stage_vectors
-from etwgpu.shaders.kernels.matmul.tiles import MAX_THREADS
 
 
 @dataclass(frozen=True)
@@ -55,7 +54,7 @@ class MatrixBlock:
         shape = self.shape
         vectors = max(self.padded(depth, width)) // 8
         return (
-            max(self.queries, vectors) <= self.threads <= MAX_THREADS
+            max(self.queries, vectors) <= self.threads <= target.max_threads
             and self.queries % (self.down * shape.m) == 0
             and self.keys % (self.across * shape.n) == 0
             and self.keys % shape.k == 0
