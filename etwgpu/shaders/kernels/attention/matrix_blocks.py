@@ -66,6 +66,7 @@ class MatrixBlock:
 # By queries, keys, down and across: the cycles of a step on an H200, as `cycles_of_all` takes them.
 _BLOCKS = {
     (128, 32, 8, 1): (1700, 1900),
+    (80, 64, 5, 4): (2190, 2190),
     (64, 32, 2, 2): (1400, 820),
     (32, 32, 2, 2): (1150, 480),
     (32, 64, 2, 4): (1450, 1000),
