@@ -11,13 +11,14 @@ from dataclasses import asdict
 from typing import Any
 
 from etwgpu.cli import common
+from etwgpu.cli.export import recipe_options
 from etwgpu.errors import InputError
 from etwgpu.llm.text import LanguageModel
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="a Hugging Face hub id, a local folder, or a .pte")
+    add("model", help="a Hugging Face hub id, a local or exported folder, a GGUF file, or a .pte")
     add("prompt", nargs="?", help="the user's message")
     add("--max-tokens", type=common.positive, metavar="N", help="the longest answer (default: no limit)")
     add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
@@ -25,9 +26,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, default=1.0, metavar="P", help="and among those that make up this share")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-    add("--quantize", choices=("none", "int8-weights", "int4", "8da4w"), default="none")
-    add("--precision", choices=("f32", "f16"), default="f32", help="f16 also halves the cache")
-    add("--context", type=common.positive, metavar="N", help="tokens in the cache (default: up to 2048)")
+    recipe_options(parser)
     add("--tokenizer", metavar="NAME", help="for a .pte that has no tokenizer files beside it")
     common.device_option(parser)
 

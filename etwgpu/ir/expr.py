@@ -18,6 +18,8 @@ from etwgpu.ir.sym import Size, Sym
 Number: TypeAlias = bool | int | float | Sym
 Index: TypeAlias = tuple[Size, ...]
 
+# They take a quantized weight's code out of a word.
+UNPACKING = frozenset({"nibble", "field"})
 PREDICATES = frozenset({"lt", "le", "eq", "isnan"})
 _C64 = DType.complex64
 _INTEGERS = (I32, U32, I64)
@@ -38,7 +40,7 @@ FUNCTIONS: dict[str, tuple[DType, ...]] = {
     **dict.fromkeys(("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"), (F32,)),
     **dict.fromkeys(("sqrt", "rsqrt", "hypot", "fma", "fmax"), (F32,)),
     "pow": (I32, I64, F32),
-    "nibble": (I32,),
+    **dict.fromkeys(("nibble", "field"), (I32,)),
     "scramble": (I64,),
 }
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()

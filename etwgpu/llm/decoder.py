@@ -1,7 +1,6 @@
 """From tokens to tokens."""
 
 import contextlib
-import itertools
 import math
 import operator
 import threading
@@ -17,12 +16,12 @@ from etwgpu.errors import InputError, Unsupported
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, TensorType
+from etwgpu.llm import layout
+from etwgpu.llm.layout import MAX_CHUNK as MAX_CHUNK
+from etwgpu.llm.memory import Memory
 from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.player.player import Pending
 from etwgpu.runtime.program import Program
-
-# Longer pieces of a prompt are no faster, and take more memory.
-MAX_CHUNK = 512
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Decoder:
     """Drives a `forward(tokens, positions)` that returns logits and keeps its cache in buffers.
 
     Positions come from here. So a row of the cache past the known tokens is never read before it is
-    written again, and a step that was submitted in vain leaves no trace.
+    written again, and a step that was submitted in vain does no harm. `Memory` minds recurrent states.
 
     The cache belongs to the latest generation. Threads take turns at a prefill or a step, and a generation
     that has lost the cache, to another or to any other use of the program, raises.
@@ -72,42 +71,47 @@ class Decoder:
         graph = self._base.graph
         kinds = [spec.type for spec in graph.inputs if isinstance(spec.type, TensorType)]
         caches = [state.type.shape for state in graph.states if len(state.type.shape) == 4]
-        if len(graph.inputs) != 2 or sorted(len(kind.shape) for kind in kinds) != [1, 2] or not caches:
+        declared = layout.CONTEXT in program.method_names
+        keeps_cache = caches or (declared and graph.states)
+        if len(graph.inputs) != 2 or sorted(len(kind.shape) for kind in kinds) != [1, 2] or not keeps_cache:
             raise Unsupported(
                 "This file is no language model: it must take tokens and positions, and keep a cache."
             )
         self._tokens, self._positions = sorted(kinds, key=lambda kind: -len(kind.shape))
         self._tokens_first = kinds[0] is self._tokens
-        declared = "get_max_context_len" in program.method_names
-        self.context = int(program.method("get_max_context_len")() if declared else max(caches[0][1:3]))
+        self.context = int(program.method(layout.CONTEXT)() if declared else max(caches[0][1:3]))
+        has_long = layout.SHORT_CONTEXT in program.method_names
+        self._short_context = int(program.method(layout.SHORT_CONTEXT)()) if has_long else self.context
         length = self._tokens.shape[1]
         if sym.low(length) > 1:
             raise Unsupported(
                 f"This file takes at least {sym.low(length)} tokens a call; export it to take one."
             )
         self.chunk = min(sym.high(length), MAX_CHUNK)
-        self._samplers: dict[int, GraphRunner] = {}
+        self._samplers: dict[tuple[int, bool], GraphRunner] = {}
         self._lock = threading.RLock()
-        # The tokens in the cache, for as long as the program's state has this version.
-        self._cached: list[int] = []
+        # It holds for as long as the program's state has this version.
+        self._memory = Memory(self._base)
         self._version = program.state_version
         self._latest_generation = 0
 
-    def executable(self, sampling: Sampling) -> GraphRunner:
-        """The model with the sampler as its last op."""
+    def executable(self, sampling: Sampling, length: int = 1) -> GraphRunner:
+        """The model for a sequence of `length` tokens, with the sampler as its last op."""
         top_k = 1 if sampling.temperature < 1e-6 else sampling.top_k
+        is_long = length > self._short_context
         with self._lock:
-            if top_k not in self._samplers:
+            if (top_k, is_long) not in self._samplers:
                 while len(self._samplers) > 1:
                     self._samplers.pop(next(iter(self._samplers))).close()
-                graph = _with_sampler(self._base.graph, top_k, self._tokens.dtype)
-                self._samplers[top_k] = self.program.extra_executable(graph)
-            return self._samplers[top_k]
+                base = self.program.method(layout.LONG_FORWARD).sole_executable if is_long else self._base
+                graph = _with_sampler(base.graph, top_k, self._tokens.dtype)
+                self._samplers[top_k, is_long] = self.program.extra_executable(graph)
+            return self._samplers[top_k, is_long]
 
     def forget(self) -> None:
         """Use no earlier tokens again. A generation that is under way ends with an error."""
         with self._lock:
-            self._cached = []
+            self._memory.clear()
             self._latest_generation += 1
 
     def generate(
@@ -136,10 +140,10 @@ class Decoder:
         random = np.random.default_rng(None if sampling.seed is None else abs(sampling.seed))
         # The first token belongs to the prefill's turn, so every generation gets at least that far.
         with self._turn():
-            runner = self.executable(sampling)
+            runner = self.executable(sampling, len(prompt))
             runner.prepare()
             number = self._take_over(prompt)
-            self.speed = speed = Speed(len(prompt) - len(self._cached))
+            self.speed = speed = Speed(len(prompt) - len(self._memory.tokens))
             began = time.perf_counter()
             current = self._prefill(runner, prompt, _settings(sampling, random))
             speed.prompt_seconds = time.perf_counter() - began
@@ -157,7 +161,12 @@ class Decoder:
                 if number != self._latest_generation:
                     raise InputError("A later generation has taken over the cache. Start this one again.")
                 with self._turn():
-                    self._cached.append(token)
+                    self._memory.confirm()
+                    if len(sequence := self._memory.tokens) == self._short_context + 1:
+                        # LongRoPE turns all keys differently from here on.
+                        self._memory.clear()
+                        runner = self.executable(sampling, len(sequence))
+                        following = self._prefill(runner, sequence, _settings(sampling, random))
                     stop = self._stop_reason(speed.tokens + 1, max_tokens)
                     settings = None if stop else _settings(sampling, random)
                     token, following = self._step(runner, following, settings)
@@ -176,21 +185,32 @@ class Decoder:
     def _take_over(self, prompt: list[int]) -> int:
         """Keeps what the cache holds of the prompt's start, and gives the new generation's number."""
         version = self.program.state_version
-        cached = self._cached if version == self._version else []
-        same = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(cached, prompt[:-1]))
-        self._cached = [token for token, _ in same]
+        was_long = len(self._memory.tokens) > self._short_context
+        if version != self._version or was_long != (len(prompt) > self._short_context):
+            self._memory.clear()
+        self._memory.rewind(prompt[:-1])
         self._version = version
         self._latest_generation += 1
         return self._latest_generation
 
     def _prefill(self, runner: GraphRunner, prompt: list[int], settings: NDArray[np.float32]) -> Pending:
         """Reads the rest of the prompt, which has at least one token."""
+        memory = self._memory
+        mark = memory.place_for_mark(len(prompt))
+        earlier = None
         while True:
-            piece = prompt[len(self._cached) : len(self._cached) + self.chunk]
+            done = len(memory.tokens)
+            if done == mark:
+                memory.mark()
+            piece = prompt[done : mark if done < mark else None][: self.chunk]
             pending = self._start(runner, np.array([piece], self._tokens.dtype.numpy), settings)
-            pending.result()
-            self._cached += piece
-            if len(self._cached) == len(prompt):
+            memory.tokens += piece
+            # The GPU has the next piece before it ends this one.
+            if earlier:
+                earlier.result()
+            earlier = pending
+            if len(memory.tokens) == len(prompt):
+                pending.result()
                 return pending
 
     def _step(
@@ -199,6 +219,7 @@ class Decoder:
         """The token of `current`. With `settings`, the step that reads it is submitted before it is known."""
         following = None if settings is None else self._start(runner, current.kept[0], settings)
         token = int(np.asarray(current.result()[0]).item())
+        self._memory.ahead = [] if following is None else [token]
         # Checked last, since another thread may use the program at any time.
         if self.program.state_version != self._version:
             raise InputError("The program was reset or called during this generation. Start it again.")
@@ -206,7 +227,7 @@ class Decoder:
 
     def _start(self, runner: GraphRunner, tokens: Any, settings: NDArray[np.float32]) -> Pending:
         """Submits `tokens` at the position after the cached ones."""
-        first = len(self._cached)
+        first = len(self._memory.tokens)
         count = 1 if self._positions.shape == (1,) else tokens.shape[1]
         positions = np.arange(first, first + count, dtype=self._positions.dtype.numpy)
         inputs = [tokens, positions] if self._tokens_first else [positions, tokens]
@@ -216,7 +237,7 @@ class Decoder:
         """Why token number `made` is the last, if it is."""
         if made == max_tokens:
             return "max_tokens"
-        if len(self._cached) == self.context:
+        if len(self._memory.tokens) == self.context:
             return "full context"
         return ""
 

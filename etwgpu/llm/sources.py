@@ -1,84 +1,123 @@
-"""Finds or makes the .pte of a language model. A folder holds it, with the tokenizer's files."""
+"""Finds or makes the folder of an exported language model."""
 
 import atexit
+import contextlib
 import hashlib
+import json
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from etwgpu.cache import cache_dir
-from etwgpu.errors import Error, ExportError, needing_torch
+from etwgpu.errors import Error, needing_torch
+from etwgpu.llm import layout
+from etwgpu.llm.recipe import Recipe
+from etwgpu.llm.tokenizer import pretrained as pretrained
+from etwgpu.llm.tokenizer import transformers as transformers
 
-FILE = "model.pte"
-DEFAULT_CONTEXT = 2048
+FILE = layout.PROGRAM
+DEFAULT_CONTEXT = layout.DEFAULT_CONTEXT
 # Raise it when an export of the same model should replace those in users' caches.
-RECIPE = 2
+RECIPE = 3
 
 
-def transformers() -> Any:
-    try:
-        import transformers
-    except ModuleNotFoundError as error:
-        raise Error("Generating text needs a tokenizer: pip install tokenizers transformers") from error
-    return transformers
+class Entry(NamedTuple):
+    """A folder in the cache. `origin` has the fields of its `Recipe`, unless it is old or unfinished."""
 
-
-def pretrained(kind: Any, source: str, what: str, **options: Any) -> Any:
-    """No code that comes with a model is run."""
-    try:
-        return kind.from_pretrained(source, trust_remote_code=False, **options)
-    except Exception as error:
-        raise Error(f"Cannot load {what} from {source}: {error}") from error
+    folder: Path
+    origin: dict[str, Any]
+    nbytes: int
 
 
 def exported(
-    source: str, quantize: str | None, precision: str, context: int | None, say: Callable[[str], None]
-) -> Path:
-    """The cached export of a hub id or a local folder."""
-    local = Path(source).is_dir()
-    files = sorted(
-        (f.name, f.stat().st_size, f.stat().st_mtime_ns)
-        for f in Path(source).glob("*")
-        if local and f.is_file()
-    )
-    key = repr((os.path.abspath(source) if local else source, files, quantize, precision, context, RECIPE))
-    if (root := cache_dir()) is None:
-        root = Path(tempfile.mkdtemp(prefix="etwgpu-"))
-        atexit.register(shutil.rmtree, root, ignore_errors=True)
-    folder = root / "models" / hashlib.sha256(key.encode()).hexdigest()[:24]
-    if not (folder / FILE).exists():
-        _export(source, folder, quantize, precision, context, say)
-    return folder / FILE
-
-
-def _export(
     source: str,
-    folder: Path,
     quantize: str | None,
     precision: str,
     context: int | None,
     say: Callable[[str], None],
+    check_size: Callable[[int], None] = lambda nbytes: None,
+) -> Path:
+    """The cached export of a hub id, a local folder or a GGUF file."""
+    recipe = Recipe(source, quantize, precision, context)
+    if (root := cache_dir()) is None:
+        root = Path(tempfile.mkdtemp(prefix="etwgpu-"))
+        atexit.register(shutil.rmtree, root, ignore_errors=True)
+    key = repr((recipe, recipe.fingerprint(), RECIPE))
+    folder = root / "models" / hashlib.sha256(key.encode()).hexdigest()[:24]
+    if not (folder / FILE).exists():
+        export(recipe, folder, say, check_size)
+        for entry in entries():
+            if entry.origin == asdict(recipe) and entry.folder != folder:
+                shutil.rmtree(entry.folder, ignore_errors=True)
+    return folder / FILE
+
+
+def export(
+    recipe: Recipe,
+    folder: Path,
+    say: Callable[[str], None],
+    check_size: Callable[[int], None] = lambda nbytes: None,
 ) -> None:
-    library = transformers()
-    config = pretrained(library.AutoConfig, source, "a model")
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None) or DEFAULT_CONTEXT
-    if context is not None and not 4 <= context <= limit:
-        raise ExportError(f"context is {context}, but this model takes 4 to {limit}.")
-    huggingface = needing_torch("etwgpu.llm.huggingface", "Exporting a language model")
-    huggingface.refuse_unsupported(config)
-    tokenizer = pretrained(library.AutoTokenizer, source, "a tokenizer")
-    say(f"Reading {source}")
-    model = pretrained(library.AutoModelForCausalLM, source, "a causal language model", dtype="float32")
-    say(f"Exporting it to {folder}. This takes a few minutes, and only once")
-    file = huggingface.export(model, context or min(limit, DEFAULT_CONTEXT), quantize, precision)
+    with filling(folder) as partial:
+        transformers()
+        needing_torch("etwgpu.llm.export.folder", "Exporting a language model").export(
+            recipe, partial, say, check_size
+        )
+        (partial / layout.ORIGIN).write_text(json.dumps(asdict(recipe)))
+
+
+@contextlib.contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """An empty folder, whose files move to `folder` once all are complete. Otherwise nothing is left."""
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tokenizer.save_pretrained(folder)
-        model.generation_config.to_json_file(folder / "generation_config.json")
+        folder = folder.resolve()
+        _refuse_to_overwrite(folder)
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        partial = (folder if folder.exists() else folder.parent) / f".{os.urandom(8).hex()}.partial"
+        partial.mkdir()
+        try:
+            yield partial
+            _move(partial, folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
-        raise Error(f"Cannot write {folder}: {error.strerror}. ETWGPU_CACHE names another place.") from error
-    # It comes last and whole, so a folder that has it is complete.
-    file.save(folder / FILE)
+        raise Error(f"Cannot write {folder}: {error.strerror or error}.") from error
+
+
+def _refuse_to_overwrite(folder: Path) -> None:
+    if not (folder / layout.ORIGIN).exists():
+        for name in layout.FILES:
+            if (folder / name).exists():
+                raise Error(f"{folder} has a {name} that is from no export: choose another folder.")
+
+
+def _move(partial: Path, folder: Path) -> None:
+    if not folder.exists():
+        # Another process may have been faster.
+        with contextlib.suppress(OSError):
+            partial.rename(folder)
+            return
+    # The program goes first and comes last, so a folder that has it is complete.
+    (partial / layout.ORIGIN).replace(folder / layout.ORIGIN)
+    for name in layout.FILES:
+        (folder / name).unlink(missing_ok=True)
+    for name in reversed(layout.FILES):
+        if (partial / name).exists():
+            (partial / name).replace(folder / name)
+
+
+def entries() -> list[Entry]:
+    """What the cache holds."""
+    root = cache_dir()
+    found = []
+    for folder in sorted((root / "models").glob("*")) if root else ():
+        origin = {}
+        with contextlib.suppress(OSError, ValueError):
+            origin = dict(json.loads((folder / layout.ORIGIN).read_bytes()))
+        with contextlib.suppress(OSError):
+            found.append(Entry(folder, origin, sum(path.stat().st_size for path in folder.iterdir())))
+    return found

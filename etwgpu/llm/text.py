@@ -3,13 +3,17 @@
 import contextlib
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from etwgpu.errors import InputError
-from etwgpu.llm import sources
+from etwgpu.llm import layout, room, sources
 from etwgpu.llm.decoder import Decoder, Sampling, Speed
+from etwgpu.llm.tokenizer import Tokenizer, pretrained, transformers
+from etwgpu.runtime.gpu.device import get_device
 from etwgpu.runtime.program import load
 
 
@@ -17,8 +21,8 @@ class LanguageModel:
     """A causal language model on the GPU. It has one cache, so a new generation ends any earlier one.
 
     Args:
-        source: A Hugging Face hub id, a local folder, or a .pte. The first two are exported once, and
-            the result is cached.
+        source: A Hugging Face hub id, a local folder, or a GGUF file as a path or as `owner/repo/file.gguf`.
+            These are exported once, and the result is cached. Or a .pte, or a folder that `save` wrote.
         quantize: None, "int8-weights", "int4" or "8da4w".
         precision: "f32", or "f16", which halves the cache too.
         context: How many tokens the cache holds. By default 2,048, or the model's limit if that is less.
@@ -39,21 +43,34 @@ class LanguageModel:
         **loading: Any,
     ) -> None:
         self.path = Path(source)
+        if (self.path / layout.PROGRAM).is_file() and not (self.path / "config.json").exists():
+            self.path /= layout.PROGRAM
         if self.path.suffix != ".pte":
-            self.path = sources.exported(os.fspath(source), quantize, precision, context, progress)
+
+            def check_size(nbytes: int) -> None:
+                room.require(get_device(loading.get("device")), nbytes)
+
+            self.path = sources.exported(os.fspath(source), quantize, precision, context, progress, check_size)
         elif quantize or context or precision != "f32":
             raise InputError("A .pte is already exported, so quantize, precision and context cannot change.")
         self.program = load(self.path, **{"lazy": True, **loading})
         self._decoder = Decoder(self.program)
         if tokenizer is None and not any(self.path.parent.glob("tokenizer*")):
             raise InputError(f"There are no tokenizer files beside {self.path}. Name the model's tokenizer.")
-        home = os.fspath(tokenizer or self.path.parent)
-        self.tokenizer = sources.pretrained(sources.transformers().AutoTokenizer, home, "a tokenizer")
-        self._ends = {self.tokenizer.eos_token_id}
+        self._tokenizer_home = os.fspath(tokenizer or self.path.parent)
+        self._tokenizer = Tokenizer(self._tokenizer_home)
+        self._ends = set(layout.token_list(self._tokenizer.end_token))
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
-            ends = json.loads(self.path.with_name("generation_config.json").read_bytes())["eos_token_id"]
-            self._ends.update(ends if isinstance(ends, list) else [ends])
+            settings = json.loads(self.path.with_name(layout.GENERATION_CONFIG).read_bytes())
+            self._ends.update(layout.token_list(settings["eos_token_id"]))
+        if layout.END_TOKENS in self.program.method_names:
+            self._ends.update(layout.token_list(self.program.method(layout.END_TOKENS)()))
         progress(f"Loading it on {self.program.device.name}")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer as transformers has it. Only this needs transformers."""
+        return pretrained(transformers().AutoTokenizer, self._tokenizer_home, "a tokenizer")
 
     @property
     def context(self) -> int:
@@ -73,20 +90,15 @@ class LanguageModel:
         """
         from tokenizers.decoders import DecodeStream
 
-        if isinstance(prompt, str) and (raw or not self.tokenizer.chat_template):
-            ids = self.tokenizer.encode(prompt, verbose=False)
+        tokenizer = self._tokenizer
+        if isinstance(prompt, str) and (raw or not tokenizer.template):
+            ids = tokenizer.encode(prompt)
             # Whether a token starts with a space can depend on the one before.
             stream = DecodeStream(ids[-8:], skip_special_tokens=True)
         else:
-            text = self._conversation(_messages(prompt))
-            ids = self.tokenizer.encode(
-                text, add_special_tokens=not self.tokenizer.chat_template, verbose=False
-            )
+            ids = tokenizer.encode_conversation(_messages(prompt))
             stream = DecodeStream(skip_special_tokens=True)
-        pieces = (
-            stream.step(self.tokenizer.backend_tokenizer, t) for t in self.generate_tokens(ids, **options)
-        )
-        return filter(None, pieces)
+        return filter(None, (stream.step(tokenizer.backend, t) for t in self.generate_tokens(ids, **options)))
 
     def generate_tokens(
         self,
@@ -106,15 +118,17 @@ class LanguageModel:
             prompt, Sampling(temperature, top_k, top_p, seed), max_tokens, self._ends
         )
 
-    def _conversation(self, messages: Sequence[Mapping[str, str]]) -> str:
-        try:
-            if not self.tokenizer.chat_template:
-                return "".join(message["content"] for message in messages)
-            return str(
-                self.tokenizer.apply_chat_template(list(messages), add_generation_prompt=True, tokenize=False)
-            )
-        except Exception as error:
-            raise InputError(f"These messages do not fit the model's chat template: {error}") from error
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a folder that `LanguageModel` runs with `tokenizers`, and without torch or transformers."""
+        origin = self.path.with_name(layout.ORIGIN)
+        files = self._tokenizer.files | {
+            layout.GENERATION_CONFIG: json.dumps({"eos_token_id": sorted(self._ends)}).encode(),
+            layout.ORIGIN: origin.read_bytes() if origin.is_file() else b"{}",
+        }
+        with sources.filling(Path(folder)) as partial:
+            shutil.copyfile(self.path, partial / layout.PROGRAM)
+            for name, content in files.items():
+                (partial / name).write_bytes(content)
 
     def close(self) -> None:
         self.program.close()

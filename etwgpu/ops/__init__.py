@@ -27,7 +27,7 @@ from etwgpu.ops.aten import (
 )
 from etwgpu.ops.executorch import llama, vulkan, vulkan_quantized
 from etwgpu.ops.lower import lower, refusal
-from etwgpu.ops.quantized import affine
+from etwgpu.ops.quantized import affine, blocks
 from etwgpu.ops.registry import KEEP_WHOLE, LOWERINGS
 
 __all__ = ["KEEP_WHOLE", "lower", "names", "refusal"]

@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from etwgpu.errors import Unsupported
-from etwgpu.ir import sym
+from etwgpu.ir import expr, sym
 from etwgpu.ir.primitives import Attention, Matmul, Scatter
 from etwgpu.ir.tensor import Map, Tensor, variables
 from etwgpu.plan.target import Target
@@ -126,7 +126,7 @@ def _costs(flow: Flow, stored: set[Tensor]) -> _Costs:
             elif (
                 any(x.dtype.itemsize == 1 for x in sources)
                 or any(x in costs.packed for x in cone)
-                or any(part.op == "nibble" for part in tensor.parts)
+                or any(part.op in expr.UNPACKING for part in tensor.parts)
             ):
                 costs.packed.add(tensor)
         elif any(

@@ -19,10 +19,12 @@ MAX_ITEMS = 1 << 24
 _CODES = dict(zip(["bool", "byte", "ubyte", "int", "uint", "long", "ulong", "double"], "?bBiIqQd"))
 _WRITERS = {
     "bool": "Bool",
+    "byte": "Int8",
     "ubyte": "Uint8",
     "int": "Int32",
     "uint": "Uint32",
     "long": "Int64",
+    "ulong": "Uint64",
     "double": "Float64",
 }
 _SCALARS = {name: struct.Struct("<" + code) for name, code in _CODES.items()}
@@ -59,33 +61,41 @@ class Schema:
         except (struct.error, IndexError, UnicodeDecodeError) as error:
             raise FormatError("it is cut short, or an offset or value in it is out of range") from error
 
-    def encode(self, root: Mapping[str, Any]) -> bytes:
-        """The flatbuffer of a table given as a mapping, in which any field may be missing."""
+    def encode(self, root: Mapping[str, Any], keep_empty: bool = False) -> bytes:
+        """The flatbuffer of a table given as a mapping, in which any field may be missing.
+
+        A union is a table with a `kind`. Empty vectors and strings are left out, unless `keep_empty`.
+        """
         builder = flatbuffers.Builder()
-        builder.Finish(self._write(builder, self.root, root), self.identifier)
+        builder.Finish(self._write(builder, self.root, root, keep_empty), self.identifier)
         return bytes(builder.Output())
 
-    def _write(self, builder: Any, kind: str, value: Any) -> Any:
+    def _write(self, builder: Any, kind: str, value: Any, keep_empty: bool) -> Any:
         if kind == "string":
             return builder.CreateSharedString(value)
         if kind[0] == "[":
             item = kind[1:-1]
             size = _SCALARS[item].size if item in _SCALARS else 4
-            parts = value if item in _SCALARS else [self._write(builder, item, part) for part in value]
+            parts = value if item in _SCALARS else [self._write(builder, item, part, keep_empty) for part in value]
             builder.StartVector(size, len(parts), size)
             for part in reversed(parts):
                 _prepend(builder, item, part)
             return builder.EndVector()
-        slots = []
-        for slot, (name, member, _) in enumerate(self.tables[kind]):
+        fields: list[tuple[str, Any]] = []
+        for name, member, _ in self.tables[kind]:
             part = value.get(name)
-            if part is None or part in ("", [], ()):
-                continue
-            if member in self.enums:
-                part = self.enums[member].index(part)
-                member = "ubyte"
-            slots.append((slot, member, part if member in _SCALARS else self._write(builder, member, part)))
-        builder.StartObject(len(self.tables[kind]))
+            if member in self.unions:
+                fields += [("ubyte", self.unions[member].index(part["kind"]) + 1), (part["kind"], part)]
+            elif member in self.enums and part:
+                fields.append(("ubyte", self.enums[member].index(part)))
+            else:
+                fields.append((member, part))
+        slots = [
+            (slot, member, part if member in _SCALARS else self._write(builder, member, part, keep_empty))
+            for slot, (member, part) in enumerate(fields)
+            if part is not None and (keep_empty or part not in ("", [], ()))
+        ]
+        builder.StartObject(len(fields))
         for slot, member, part in slots:
             _prepend(builder, member, part)
             builder.Slot(slot)

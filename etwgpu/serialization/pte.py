@@ -13,8 +13,8 @@ from etwgpu.serialization.flatbuffer import Schema
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | bytearray | memoryview
 
-# Only the order and the types of fields matter; trailing ones that we do not read are left off.
-_PTE = Schema("""
+# Only the order and the types of fields matter; trailing ones that we do not need are left off.
+SCHEMA = Schema("""
 file_identifier "ET12"; root_type Program;
 table Program {
   version: uint; methods: [Method]; inline_constants: [Bytes]; inline_blobs: [Bytes];
@@ -26,7 +26,7 @@ table Pieces { segment: uint; offsets: [ulong]; }
 table Named { key: string; segment: uint; }
 table Method {
   name: string; nesting: Nesting; values: [Slot]; inputs: [int]; outputs: [int]; chains: [Chain];
-  operators: [Operator]; delegates: [Delegate];
+  operators: [Operator]; delegates: [Delegate]; arenas: [long];
 }
 table Nesting { inputs: string; outputs: string; }
 table Slot { value: Value; }
@@ -48,7 +48,8 @@ table Tensor {
 table Place { arena: uint; low: uint; high: uint; }
 table Extra { initial_values: ulong; name: string; external: bool; }
 table Operator { name: string; overload: string; }
-table Delegate { backend: string; blob: BlobPlace; }
+table Delegate { backend: string; blob: BlobPlace; specs: [Spec]; }
+table Spec { key: string; }
 table BlobPlace { in_segment: bool; index: uint; }
 table Chain { inputs: [int]; outputs: [int]; instructions: [Instruction]; }
 table Instruction { action: Action; }
@@ -157,7 +158,7 @@ def read_data(data: memoryview) -> dict[str, memoryview]:
 
 
 def read(data: memoryview) -> File:
-    if data[4:8] != _PTE.identifier:
+    if data[4:8] != SCHEMA.identifier:
         hint = (
             "; it is a zip archive, such as a .pt2: lower it with etwgpu.export"
             if bytes(data[:2]) == b"PK"
@@ -169,7 +170,7 @@ def read(data: memoryview) -> File:
     base = 0
     if bytes(data[8:12]) == b"eh00":
         length, base = struct.unpack("<2Q", checks.span(data, 16, 16, "the header"))
-    root = _PTE.decode(checks.span(data, 0, length, "the program"))
+    root = SCHEMA.decode(checks.span(data, 0, length, "the program"))
     reader = _Reader(root, _segments(root, data, base))
     methods = {method.name: reader.method(method) for method in root.methods}
     checks.require(methods, "it has no methods")

@@ -7,6 +7,9 @@ from etwgpu.ops.registry import lowers
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
+    if b.shape[-1] == 1 and a.shape[-2] != 1 and a.rank == b.rank == 3:
+        # Kernels are made for few rows, not for few columns.
+        return matmul(b.to(a.dtype).transpose(), a.transpose()).transpose()
     return matmul(a, b.to(a.dtype))
 
 

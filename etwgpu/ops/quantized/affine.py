@@ -250,6 +250,14 @@ def choose_qparams(
     )
 
 
+@lowers("etwgpu.round_rows.default")
+def round_rows(x: Tensor) -> Tensor:
+    """Limit: only in files. Rounds to 8 bits, with a scale and a zero point for each row."""
+    block = token_blocks(x)
+    scale, zero = choose_qparams(x, "ASYMMETRIC", block, zero_point_dtype=I8)
+    return dequantize(quantize(x, block, scale, zero), block, scale, zero, output_dtype=x.dtype)
+
+
 @lowers("etwgpu.unpack_int4.default")
 def unpack_int4(packed: Tensor, shape: Sequence[Size], high_first: bool = False) -> Tensor:
     """Limit: only in files. Each row of bytes holds two codes to a byte, each 8 above its value."""

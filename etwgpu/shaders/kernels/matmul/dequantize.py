@@ -1,20 +1,33 @@
 """Dot products with a run of weights, at about three instructions for a quantized one.
 
-A weight arrives as an expression. Where that is `(code - zero) * scale`, the scale moves out of the
-sum, and the code becomes a float without a conversion, which runs at a quarter of the usual rate.
+A weight arrives as an expression. Where that is `(code - zero) * scale + offset`, the scale and the offset
+move out of the sum, and the code becomes a float without a conversion, which runs at a quarter of the
+usual rate.
 """
 
+import functools
 import itertools
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.expr import Expr
+from etwgpu.ir.expr import UNPACKING, Expr
 from etwgpu.ir.promotion import F32, kind
 from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.scalars import variable
 
-# A weight's value without its scale, and that scale.
-Weight = tuple[Expr, Expr | None]
+
+class Weight(NamedTuple):
+    """It stands for `value * scale + offset`."""
+
+    value: Expr
+    scale: Expr | None = None
+    offset: Expr | None = None
+
+    def whole(self) -> Expr:
+        scaled = self.value if self.scale is None else self.value * self.scale
+        return scaled if self.offset is None else scaled + self.offset
 
 
 def bits(weight: Expr) -> int:
@@ -24,7 +37,7 @@ def bits(weight: Expr) -> int:
     pending = [weight]
     while pending:
         part = pending.pop()
-        if part.op == "nibble":
+        if part.op in UNPACKING:
             return 4
         if part.op == "load":
             widths.append(8 * part.dtype.itemsize)
@@ -41,24 +54,32 @@ def prepared(code: Code, weights: Sequence[Expr]) -> list[Weight]:
     for weight in weights:
         value = weight
         scale = None
+        offset = None
         product = _unrounded(code, weight)
+        if product.op == "add" and product.args[0].op == "mul" and bits(product.args[0].args[0]) == 4:
+            product, offset = product.args
+            code.value(offset)
         if product.op == "mul" and product.dtype is F32:
             value, scale = product.args
             code.value(scale)
-        result.append((_converted(code, value), scale))
+        result.append(Weight(_converted(code, value), scale, offset))
     return result
 
 
 def expanded(code: Code, weights: Sequence[Expr]) -> list[Expr]:
     """Their values, not yet rounded to their own type."""
-    return [value if scale is None else value * scale for value, scale in prepared(code, weights)]
+    return [weight.whole() for weight in prepared(code, weights)]
 
 
 def accumulate(total: Expr, row: Sequence[Expr], weights: Sequence[Weight]) -> Expr:
-    for scale, group in itertools.groupby(zip(row, weights), key=lambda pair: pair[1][1]):
+    for (scale, offset), group in itertools.groupby(zip(row, weights), key=lambda pair: pair[1][1:]):
+        pairs = list(group)
+        if offset is not None:
+            # Every column of a thread shares this sum.
+            total = _multiply_add(functools.reduce(operator.add, (a for a, _ in pairs)), offset, total)
         partial = total if scale is None else None
-        for a, (b, _) in group:
-            partial = _multiply_add(a, b.to(total.dtype), partial)
+        for a, weight in pairs:
+            partial = _multiply_add(a, weight.value.to(total.dtype), partial)
         assert partial is not None
         total = partial if scale is None else _multiply_add(partial, scale, total)
     return total
@@ -88,7 +109,11 @@ def _unrounded(code: Code, value: Expr) -> Expr:
 def _converted(code: Code, value: Expr) -> Expr:
     value = _checks_made(code, value)
     if value.op == "sub" and value.dtype is F32:
+        if _is_field(value.args[0]) and value.args[1].op == "const" and value.args[1].detail.is_integer():
+            return _converted_field(code, value.args[0], int(value.args[1].detail))
         return _converted(code, value.args[0]) - value.args[1]
+    if _is_field(value):
+        return _converted_field(code, value, 0)
     if value.op != "cast" or kind(value.dtype) != 2:
         return value
     source = _checks_made(code, value.args[0])
@@ -100,6 +125,16 @@ def _converted(code: Code, value: Expr) -> Expr:
         bias = 128 if source.dtype is DType.int8 else 0
         return _field(code, f"({word} ^ {0x01010101 * bias:#x}u)", 8 * offset, 8, bias)
     return value
+
+
+def _is_field(value: Expr) -> bool:
+    """Whether it is a fixed field of a word, as a float."""
+    return value.op == "cast" and value.args[0].op == "field" and value.args[0].args[1].op == "const"
+
+
+def _converted_field(code: Code, value: Expr, zero: int) -> Expr:
+    word, shift, width = value.args[0].args
+    return _field(code, code.let(f"u32({code.value(word)})"), shift.detail, width.detail, zero)
 
 
 def _field(code: Code, word: str, shift: int, width: int, bias: int) -> Expr:

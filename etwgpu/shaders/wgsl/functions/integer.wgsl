@@ -58,3 +58,5 @@ fn le_bool(a: bool, b: bool) -> bool { return !a | b; }
 
 // Four bits of a word, stored with an offset of 8.
 fn nibble_i32(word: i32, shift: i32) -> i32 { return ((word >> u32(shift)) & 15) - 8; }
+
+fn field_i32(word: i32, shift: i32, width: i32) -> i32 { return (word >> u32(shift)) & ((1 << u32(width)) - 1); }

@@ -1,0 +1,85 @@
+"""transformers' own definition of a model, without its weights."""
+
+import copy
+from typing import Any
+
+import torch
+import transformers
+
+from etwgpu.backend.recording.shells import Shell
+from etwgpu.errors import ExportError
+
+
+def refuse_by_config(config: Any) -> None:
+    if config.is_encoder_decoder:
+        raise ExportError(
+            f"{config.model_type} is an encoder-decoder, and only decoder-only models can generate text."
+        )
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ExportError(f"{config.model_type} is no causal language model, so it cannot generate text.")
+
+
+@torch.inference_mode()
+def skeleton(config: Any) -> Any:
+    """The model in float32. What a checkpoint would fill are shells, and the other buffers are real."""
+    refuse_by_config(config)
+    try:
+        with torch.device("meta"):
+            model = transformers.AutoModelForCausalLM.from_config(
+                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
+            )
+        _compute_buffers(model)
+    except Exception as error:
+        raise ExportError(f"transformers cannot build {config.model_type} from this config: {error}") from error
+    model.eval().requires_grad_(False)
+    # It reads only the chosen experts, and needs no loop that depends on the data.
+    model.set_experts_implementation("batched_mm")
+    for module in model.modules():
+        _settle_dynamic_rope(module)
+    _hollow(model)
+    return model
+
+
+def long_context(config: Any) -> tuple[int, Any] | None:
+    """For LongRoPE: the most tokens that take its short factors, and a config that has only the long ones."""
+    config = copy.deepcopy(config)
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") != "longrope":
+        return None
+    rope["short_factor"] = rope["long_factor"]
+    if "long_mscale" in rope:
+        rope["short_mscale"] = rope["long_mscale"]
+    return int(rope["original_max_position_embeddings"]), config
+
+
+def _compute_buffers(model: Any) -> None:
+    """Those that no checkpoint has, such as RoPE's frequencies. Loading a model does the same."""
+    for module in model.modules():
+        computed = [name for name in module._non_persistent_buffers_set if module._buffers[name] is not None]
+        for name in computed:
+            module._buffers[name] = torch.zeros_like(module._buffers[name], device="cpu")
+        module._is_hf_initialized = False
+    for parameter in model.parameters():
+        parameter._is_hf_initialized = True
+    model.initialize_weights()
+
+
+def _settle_dynamic_rope(module: Any) -> None:
+    """Its frequencies change only past the model's limit, which no context exceeds."""
+    kinds = vars(module).get("rope_type")
+    if isinstance(kinds, dict):
+        module.rope_type = {layer: kind.replace("dynamic", "default") for layer, kind in kinds.items()}
+    elif isinstance(kinds, str):
+        module.rope_type = kinds.replace("dynamic", "default")
+
+
+def _hollow(model: Any) -> None:
+    """Tied weights become one shell, which has the first of their names."""
+    shells: dict[int, Shell] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) not in shells:
+            shells[id(tensor)] = Shell.of(tensor.shape, tensor.dtype)
+            shells[id(tensor)].weight = name
+    for module in model.modules():
+        for table in (module._parameters, module._buffers):
+            table.update({name: shells[id(tensor)] for name, tensor in table.items() if id(tensor) in shells})

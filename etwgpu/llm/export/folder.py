@@ -1,0 +1,89 @@
+"""Exports a checkpoint. All that can be refused is refused before the first weight is written."""
+
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from etwgpu.errors import ExportError
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import TensorType
+from etwgpu.llm import layout
+from etwgpu.llm.export import architecture, forward, naming
+from etwgpu.llm.export.checkpoint import Checkpoint, Pretrained
+from etwgpu.llm.export.weights import Weights
+from etwgpu.llm.recipe import Recipe
+from etwgpu.serialization import checks, pte_writer
+
+
+
+def export(recipe: Recipe, folder: Path, say: Callable[[str], None], check_size: Callable[[int], None]) -> None:
+    """Fills an empty folder. `check_size` gets the bytes of the weights and the cache, and may refuse them."""
+    say(f"Reading {recipe.source}")
+    checkpoint = _open(recipe.source)
+    model = _skeleton(checkpoint, checkpoint.config)
+    context = _context(checkpoint.config, recipe.context)
+    constants: dict[str, int | list[int]] = {layout.CONTEXT: context}
+    recorded = {"forward": forward.record(model, context, recipe.precision)}
+    if (long := architecture.long_context(checkpoint.config)) and long[0] < context:
+        constants[layout.SHORT_CONTEXT] = long[0]
+        recorded[layout.LONG_FORWARD] = forward.record(_skeleton(checkpoint, long[1]), context, recipe.precision)
+
+    found = checkpoint.weights(model)
+    # Of tied weights, a checkpoint may have any one.
+    found = {own: found[name] for name, own in naming.weight_names(model).items() if name in found} | found
+    vocabulary = recorded["forward"].vocabulary
+    weights = Weights(found, recipe.source, recipe.quantize, vocabulary)
+    logits = TensorType(DType.float32, (1, vocabulary))
+    methods = {name: pte_writer.Delegated(weights.bind(r.graph, r.data), logits) for name, r in recorded.items()}
+
+    tokenizer = checkpoint.tokenizer()
+    ends = sorted({*checkpoint.end_tokens(), *layout.token_list(tokenizer.eos_token_id)})
+    if ends:
+        constants[layout.END_TOKENS] = ends
+    places = pte_writer.Layout(methods, constants)
+    _check_disk(folder, places.nbytes)
+    check_size(places.nbytes + sum(checks.nbytes(state.type) for state in methods["forward"].graph.states))
+
+    say(f"Exporting {places.nbytes / 1e6:,.0f} MB")
+    tokenizer.save_pretrained(folder)
+    (folder / layout.GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": ends}))
+    with (folder / layout.PROGRAM).open("wb") as file:
+        places.begin(file)
+        for key, content in (item for each in recorded.values() for item in each.data.items()):
+            if key in places.offsets:
+                file.seek(places.offsets[key])
+                file.write(content)
+        weights.write(file, places.offsets)
+
+
+def _open(source: str) -> Checkpoint:
+    if not layout.is_gguf(source):
+        return Pretrained(source)
+    from etwgpu.llm.export.gguf_checkpoint import GgufCheckpoint
+
+    return GgufCheckpoint(source)
+
+
+def _skeleton(checkpoint: Checkpoint, config: Any) -> Any:
+    model = architecture.skeleton(config)
+    checkpoint.adapt(model)
+    return model
+
+
+def _context(config: Any, wanted: int | None) -> int:
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    if wanted is None:
+        return min(limit or layout.DEFAULT_CONTEXT, layout.DEFAULT_CONTEXT)
+    if wanted < 4 or wanted > (limit or wanted):
+        raise ExportError(f"context is {wanted}, but this model takes 4 {f'to {limit}' if limit else 'or more'}.")
+    return wanted
+
+
+def _check_disk(folder: Path, nbytes: int) -> None:
+    if (free := shutil.disk_usage(folder).free) < nbytes:
+        raise ExportError(
+            f"The export takes {nbytes / 1e6:,.0f} MB, but {folder.parent} has only {free / 1e6:,.0f} MB free: "
+            "make room, quantize it, or choose another place."
+        )

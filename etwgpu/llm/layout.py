@@ -1,0 +1,38 @@
+"""The names on which an exported language model and its readers agree."""
+
+from typing import Any
+
+import numpy as np
+
+# In the folder.
+PROGRAM = "model.pte"
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+CHAT_TEMPLATE = "chat_template.jinja"
+GENERATION_CONFIG = "generation_config.json"
+FILES = (PROGRAM, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG)
+# What was exported, and how. A folder that has it is one of ours.
+ORIGIN = "etwgpu.json"
+
+# Constant methods. ExecuTorch's own exports have the first two too.
+CONTEXT = "get_max_context_len"
+END_TOKENS = "get_eos_ids"
+# A sequence of more tokens than the first gives goes through the second, from its start.
+SHORT_CONTEXT = "get_short_context_len"
+LONG_FORWARD = "forward_long"
+
+# A state whose name starts with this sums up all tokens so far, so it cannot be rewound.
+RECURRENT = "recurrent."
+
+DEFAULT_CONTEXT = 2048
+# Longer pieces of a prompt are no faster, and take more memory.
+MAX_CHUNK = 512
+
+
+def token_list(ids: Any) -> list[int]:
+    """Configs and files give one id, several, or none."""
+    return [] if ids is None else [int(id) for id in np.ravel(ids)]
+
+
+def is_gguf(source: str) -> bool:
+    return source.lower().endswith(".gguf")
