@@ -28,7 +28,8 @@ class Checkpoint(abc.ABC):
     config: Any
 
     @abc.abstractmethod
-    def tokenizer(self) -> Any: ...
+    def tokenizer(self) -> Any:
+        """transformers' own, or None."""
 
     @abc.abstractmethod
     def end_tokens(self) -> list[int]: ...
@@ -56,50 +57,58 @@ class Pretrained(Checkpoint):
         return pretrained(transformers.AutoTokenizer, self.source, "a tokenizer")
 
     def end_tokens(self) -> list[int]:
-        if path := self._file(layout.GENERATION_CONFIG):
-            with _reading(path):
+        if path := fetched(self.source, layout.GENERATION_CONFIG):
+            with reading(path):
                 return layout.token_list(json.loads(path.read_bytes()).get("eos_token_id"))
         return layout.token_list(getattr(self.config.get_text_config(), "eos_token_id", None))
 
     def weights(self, model: Any) -> dict[str, Stored]:
         tensors: dict[str, Stored] = {}
         for path in self._shards():
-            with _reading(path):
+            with reading(path):
                 tensors |= {name: stored.of_tensor(tensor, name) for name, tensor in _mapped(path).items()}
         return naming.renamed(_with_mxfp4(tensors), model, get_model_conversion_mapping(model))
 
     def _shards(self) -> Iterator[Path]:
         for name in _WEIGHT_FILES:
-            if path := self._file(name):
+            if path := fetched(self.source, name):
                 yield path
                 return
-            if index := self._file(f"{name}.index.json"):
-                with _reading(index):
+            if index := fetched(self.source, f"{name}.index.json"):
+                with reading(index):
                     shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
                 for shard in shards:
-                    if not (path := self._file(shard)):
+                    if not (path := fetched(self.source, shard)):
                         raise FormatError(f"{self.source} lacks the shard {shard}, which {index.name} names.")
                     yield path
                 return
         raise FormatError(f"{self.source} has no weights: neither {' nor '.join(_WEIGHT_FILES)}, nor an index.")
 
-    def _file(self, name: str) -> Path | None:
-        try:
-            found = cached_file(self.source, name, _raise_exceptions_for_missing_entries=False)
-        except Exception as error:
-            raise Error(f"Cannot get {name} from {self.source}: {error}") from error
-        return Path(found) if found else None
+
+def fetched(home: str, name: str) -> Path | None:
+    """A file of a folder or of a repository on the hub, if that has it."""
+    try:
+        found = cached_file(home, name, _raise_exceptions_for_missing_entries=False)
+    except Exception as error:
+        raise Error(f"Cannot get {name} from {home}: {_first_line(error)}") from error
+    return Path(found) if found else None
 
 
 @contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
+def reading(path: Path) -> Iterator[None]:
     try:
         yield
     except Error:
         raise
+    except OSError as error:
+        raise Error(f"Cannot read {path}: {error.strerror or _first_line(error)}.") from error
     except Exception as error:
-        reason = str(error).partition("\n")[0]
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else _first_line(error)
         raise FormatError(f"{path} is cut short or damaged ({reason}): get it again.") from error
+
+
+def _first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
 
 
 def _mapped(path: Path) -> dict[str, torch.Tensor]:

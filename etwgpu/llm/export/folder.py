@@ -1,5 +1,6 @@
 """Exports a checkpoint. All that can be refused is refused before the first weight is written."""
 
+import importlib.util
 import json
 import shutil
 from collections.abc import Callable
@@ -39,7 +40,8 @@ def export(recipe: Recipe, folder: Path, say: Callable[[str], None], check_size:
     methods = {name: pte_writer.Delegated(weights.bind(r.graph, r.data), logits) for name, r in recorded.items()}
 
     tokenizer = checkpoint.tokenizer()
-    ends = sorted({*checkpoint.end_tokens(), *layout.token_list(tokenizer.eos_token_id)})
+    own_end = None if tokenizer is None else tokenizer.eos_token_id
+    ends = sorted({*checkpoint.end_tokens(), *layout.token_list(own_end)})
     if ends:
         constants[layout.END_TOKENS] = ends
     places = pte_writer.Layout(methods, constants)
@@ -47,7 +49,8 @@ def export(recipe: Recipe, folder: Path, say: Callable[[str], None], check_size:
     check_size(places.nbytes + sum(checks.nbytes(state.type) for state in methods["forward"].graph.states))
 
     say(f"Exporting {places.nbytes / 1e6:,.0f} MB")
-    tokenizer.save_pretrained(folder)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
     (folder / layout.GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": ends}))
     with (folder / layout.PROGRAM).open("wb") as file:
         places.begin(file)
@@ -61,7 +64,9 @@ def export(recipe: Recipe, folder: Path, say: Callable[[str], None], check_size:
 def _open(source: str) -> Checkpoint:
     if not layout.is_gguf(source):
         return Pretrained(source)
-    from etwgpu.llm.export.gguf_checkpoint import GgufCheckpoint
+    if not importlib.util.find_spec("gguf"):
+        raise ExportError("Reading a GGUF file needs the package of that name: pip install gguf")
+    from etwgpu.llm.export.gguf_files.checkpoint import GgufCheckpoint
 
     return GgufCheckpoint(source)
 
