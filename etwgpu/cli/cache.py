@@ -1,7 +1,7 @@
 """Lists the language models that were exported into the cache, or removes them.
 
-  etwgpu cache
-  etwgpu cache clear HuggingFaceTB/SmolLM2-135M-Instruct"""
+etwgpu cache
+etwgpu cache clear HuggingFaceTB/SmolLM2-135M-Instruct"""
 
 import argparse
 import shutil

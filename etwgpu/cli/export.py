@@ -17,7 +17,9 @@ from etwgpu.llm.recipe import QUANTIZATIONS, Recipe
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", help="a Hugging Face hub id, a local folder, or a GGUF file")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER", help="the folder to write")
+    parser.add_argument(
+        "-o", "--output", type=Path, required=True, metavar="FOLDER", help="the folder to write"
+    )
     recipe_options(parser)
 
 
@@ -33,4 +35,6 @@ def run(args: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):
         sources.export(Recipe(args.model, quantize, args.precision, args.context), args.output, common.note)
     nbytes = (args.output / layout.PROGRAM).stat().st_size
-    common.emit(args, {"folder": str(args.output), "bytes": nbytes}, f"Wrote {args.output}, {common.size(nbytes)}.")
+    common.emit(
+        args, {"folder": str(args.output), "bytes": nbytes}, f"Wrote {args.output}, {common.size(nbytes)}."
+    )

@@ -22,7 +22,9 @@ class Memory:
         self.tokens: list[int] = []
         self.ahead: list[int] = []
         self._store = runner.store
-        self._recurrent = [state.name for state in runner.graph.states if state.name.startswith(layout.RECURRENT)]
+        self._recurrent = [
+            state.name for state in runner.graph.states if state.name.startswith(layout.RECURRENT)
+        ]
         # How many tokens the copy of the recurrent states holds, and the function that puts it back.
         self._copy: tuple[int, Callable[[], None]] | None = None
 
@@ -41,7 +43,9 @@ class Memory:
         if self._recurrent:
             self.confirm()
         self.ahead = []
-        shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(self.tokens, wanted)))
+        shared = sum(
+            1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(self.tokens, wanted))
+        )
         if not self._recurrent or shared == len(self.tokens):
             del self.tokens[shared:]
         elif self._copy and self._copy[0] <= shared:

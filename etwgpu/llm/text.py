@@ -50,7 +50,9 @@ class LanguageModel:
             def check_size(nbytes: int) -> None:
                 room.require(get_device(loading.get("device")), nbytes)
 
-            self.path = sources.exported(os.fspath(source), quantize, precision, context, progress, check_size)
+            self.path = sources.exported(
+                os.fspath(source), quantize, precision, context, progress, check_size
+            )
         elif quantize or context or precision != "f32":
             raise InputError("A .pte is already exported, so quantize, precision and context cannot change.")
         self.program = load(self.path, **{"lazy": True, **loading})

@@ -11,12 +11,13 @@ from etwgpu.errors import Error, FormatError, InputError
 from etwgpu.llm import layout
 
 
-
 def transformers() -> Any:
     try:
         import transformers
     except ModuleNotFoundError as error:
-        raise Error("This model's tokenizer needs transformers: pip install tokenizers transformers") from error
+        raise Error(
+            "This model's tokenizer needs transformers: pip install tokenizers transformers"
+        ) from error
     return transformers
 
 

@@ -76,7 +76,11 @@ class Schema:
         if kind[0] == "[":
             item = kind[1:-1]
             size = _SCALARS[item].size if item in _SCALARS else 4
-            parts = value if item in _SCALARS else [self._write(builder, item, part, keep_empty) for part in value]
+            parts = (
+                value
+                if item in _SCALARS
+                else [self._write(builder, item, part, keep_empty) for part in value]
+            )
             builder.StartVector(size, len(parts), size)
             for part in reversed(parts):
                 _prepend(builder, item, part)

@@ -13,7 +13,7 @@ from etwgpu.serialization import blob, checks, pte
 ALIGNMENT = 128
 # ExecuTorch's extended header: its name, its size, the program's, and the start and size of the segments.
 _HEADER = struct.Struct("<4sI3Q")
-_LEAF = {"type": None, "context": None, "children_spec": []}
+_LEAF: dict[str, Any] = {"type": None, "context": None, "children_spec": []}
 
 
 class Delegated(NamedTuple):

@@ -59,7 +59,7 @@ class Recorder(TorchDispatchMode):
     """
 
     def __init__(self, memory: Memory) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.module = ""
         self._graph = Graph()
         self._memory = memory
@@ -195,7 +195,9 @@ class Recorder(TorchDispatchMode):
         else:
             with torch._C._DisableTorchDispatch():
                 if not tensor.dim():
-                    return self._add("aten.scalar_tensor.default", [tensor.item()], {"dtype": tensor.dtype})[0]
+                    return self._add("aten.scalar_tensor.default", [tensor.item()], {"dtype": tensor.dtype})[
+                        0
+                    ]
                 raw = contents(tensor).numpy().tobytes()
             key = hashlib.sha256(raw).hexdigest()[:32]
             self._memory.data[key] = raw

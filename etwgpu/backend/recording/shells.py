@@ -23,7 +23,9 @@ class Shell(torch.Tensor):
 
     @staticmethod
     def of(shape: Any, dtype: torch.dtype, strides: Any = None) -> "Shell":
-        shell: Shell = torch.Tensor._make_wrapper_subclass(Shell, shape, strides, dtype=dtype, device="cpu")
+        shell: Shell = torch.Tensor._make_wrapper_subclass(
+            Shell, shape, strides, dtype=dtype, device=torch.device("cpu")
+        )
         return shell
 
     @classmethod

@@ -48,10 +48,14 @@ def generalized(
 
     nodes = []
     for node, *others in zip(*(graph.nodes for graph in graphs)):
-        if any((o.op, o.results, o.kwargs.keys()) != (node.op, node.results, node.kwargs.keys()) for o in others):
+        if any(
+            (o.op, o.results, o.kwargs.keys()) != (node.op, node.results, node.kwargs.keys()) for o in others
+        ):
             raise _differs(node)
         args = argument([each.args for each in (node, *others)], node)
-        kwargs = {name: argument([each.kwargs[name] for each in (node, *others)], node) for name in node.kwargs}
+        kwargs = {
+            name: argument([each.kwargs[name] for each in (node, *others)], node) for name in node.kwargs
+        }
         nodes.append(replace(node, args=tuple(args), kwargs=kwargs))
     if any(_frame(graph) != _frame(first) for graph in graphs):
         raise Unsupported("it computes something else at each length or position")

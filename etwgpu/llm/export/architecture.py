@@ -30,12 +30,14 @@ def skeleton(config: Any) -> Any:
             )
         _compute_buffers(model)
     except Exception as error:
-        raise ExportError(f"transformers cannot build {config.model_type} from this config: {error}") from error
+        raise ExportError(
+            f"transformers cannot build {config.model_type} from this config: {error}"
+        ) from error
     model.eval().requires_grad_(False)
     # It reads only the chosen experts, and needs no loop that depends on the data.
     model.set_experts_implementation("batched_mm")
     for module in model.modules():
-        _settle_dynamic_rope(module)
+        _settle_rope(module)
     _hollow(model)
     return model
 
@@ -64,13 +66,17 @@ def _compute_buffers(model: Any) -> None:
     model.initialize_weights()
 
 
-def _settle_dynamic_rope(module: Any) -> None:
-    """Its frequencies change only past the model's limit, which no context exceeds."""
+def _settle_rope(module: Any) -> None:
+    """Keeps the frequencies that it starts with.
+
+    Dynamic RoPE changes them only past the model's limit, which no context exceeds. LongRoPE's others are
+    those of a second model, from `long_context`.
+    """
     kinds = vars(module).get("rope_type")
     if isinstance(kinds, dict):
-        module.rope_type = {layer: kind.replace("dynamic", "default") for layer, kind in kinds.items()}
-    elif isinstance(kinds, str):
-        module.rope_type = kinds.replace("dynamic", "default")
+        module.rope_type = {layer: "default" if kind == "dynamic" else kind for layer, kind in kinds.items()}
+    elif kinds in ("dynamic", "longrope"):
+        module.rope_type = "default"
 
 
 def _hollow(model: Any) -> None:

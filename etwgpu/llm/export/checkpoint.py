@@ -82,7 +82,9 @@ class Pretrained(Checkpoint):
                         raise FormatError(f"{self.source} lacks the shard {shard}, which {index.name} names.")
                     yield path
                 return
-        raise FormatError(f"{self.source} has no weights: neither {' nor '.join(_WEIGHT_FILES)}, nor an index.")
+        raise FormatError(
+            f"{self.source} has no weights: neither {' nor '.join(_WEIGHT_FILES)}, nor an index."
+        )
 
 
 def fetched(home: str, name: str) -> Path | None:

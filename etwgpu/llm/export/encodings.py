@@ -66,7 +66,13 @@ class _InBlocks(Encoding):
 
     def decode(self, writer: NodeWriter, planes: Mapping[int, Ref]) -> Ref:
         bits, zero, levels = self.scheme
-        return writer.add("etwgpu.dequantize_blocks.default", *map(planes.get, range(4)), bits, zero, levels and [*levels])
+        return writer.add(
+            "etwgpu.dequantize_blocks.default",
+            *map(planes.get, range(4)),
+            bits,
+            zero,
+            [*levels] if levels else None,
+        )
 
 
 class Repacked(_InBlocks):

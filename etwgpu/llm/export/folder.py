@@ -18,9 +18,10 @@ from etwgpu.llm.recipe import Recipe
 from etwgpu.serialization import checks, pte_writer
 
 
-
-def export(recipe: Recipe, folder: Path, say: Callable[[str], None], check_size: Callable[[int], None]) -> None:
-    """Fills an empty folder. `check_size` gets the bytes of the weights and the cache, and may refuse them."""
+def export(
+    recipe: Recipe, folder: Path, say: Callable[[str], None], check_size: Callable[[int], None]
+) -> None:
+    """Fills an empty folder. `check_size` may refuse the bytes of the weights and the cache."""
     say(f"Reading {recipe.source}")
     checkpoint = _open(recipe.source)
     model = _skeleton(checkpoint, checkpoint.config)
@@ -29,7 +30,9 @@ def export(recipe: Recipe, folder: Path, say: Callable[[str], None], check_size:
     recorded = {"forward": forward.record(model, context, recipe.precision)}
     if (long := architecture.long_context(checkpoint.config)) and long[0] < context:
         constants[layout.SHORT_CONTEXT] = long[0]
-        recorded[layout.LONG_FORWARD] = forward.record(_skeleton(checkpoint, long[1]), context, recipe.precision)
+        recorded[layout.LONG_FORWARD] = forward.record(
+            _skeleton(checkpoint, long[1]), context, recipe.precision
+        )
 
     found = checkpoint.weights(model)
     # Of tied weights, a checkpoint may have any one.
@@ -37,7 +40,9 @@ def export(recipe: Recipe, folder: Path, say: Callable[[str], None], check_size:
     vocabulary = recorded["forward"].vocabulary
     weights = Weights(found, recipe.source, recipe.quantize, vocabulary)
     logits = TensorType(DType.float32, (1, vocabulary))
-    methods = {name: pte_writer.Delegated(weights.bind(r.graph, r.data), logits) for name, r in recorded.items()}
+    methods = {
+        name: pte_writer.Delegated(weights.bind(r.graph, r.data), logits) for name, r in recorded.items()
+    }
 
     tokenizer = checkpoint.tokenizer()
     own_end = None if tokenizer is None else tokenizer.eos_token_id
@@ -82,13 +87,15 @@ def _context(config: Any, wanted: int | None) -> int:
     if wanted is None:
         return min(limit or layout.DEFAULT_CONTEXT, layout.DEFAULT_CONTEXT)
     if wanted < 4 or wanted > (limit or wanted):
-        raise ExportError(f"context is {wanted}, but this model takes 4 {f'to {limit}' if limit else 'or more'}.")
+        raise ExportError(
+            f"context is {wanted}, but this model takes 4 {f'to {limit}' if limit else 'or more'}."
+        )
     return wanted
 
 
 def _check_disk(folder: Path, nbytes: int) -> None:
     if (free := shutil.disk_usage(folder).free) < nbytes:
         raise ExportError(
-            f"The export takes {nbytes / 1e6:,.0f} MB, but {folder.parent} has only {free / 1e6:,.0f} MB free: "
-            "make room, quantize it, or choose another place."
+            f"The export takes {nbytes / 1e6:,.0f} MB, but {folder.parent} has only {free / 1e6:,.0f} MB "
+            "free: make room, quantize it, or choose another place."
         )

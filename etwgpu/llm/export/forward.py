@@ -108,7 +108,7 @@ class _Calls:
         return replace(graph, inputs=inputs)
 
     def _points(self, form: _Form, most: int) -> list[tuple[int, int]]:
-        """The lengths and first positions to record. Code has shortcuts for sizes of one, so those are left out."""
+        """The lengths and first positions to record. Not sizes of one, for which code has shortcuts."""
         middle = most // 2 | 1
         last = self.context - 3
         if form.chunked and form.trimmed:
@@ -123,7 +123,9 @@ class _Calls:
         with _watched(self.model, recorder), recorder:
             tokens = recorder.input("input_ids", (1, length), torch.int64)
             start = recorder.input("cache_position", (length,), torch.int64)[0]
-            call = caches.Call(recorder, self.context, self.dtype, length, start, first if form.trimmed else None)
+            call = caches.Call(
+                recorder, self.context, self.dtype, length, start, first if form.trimmed else None
+            )
             cache = caches.cache_of(self.model.config, call, self.carried)
             held = caches.carried_by(cache)
             optional = {
@@ -143,7 +145,9 @@ class _Calls:
 
 
 def _first_position(writer: NodeWriter, positions: Ref, most: int) -> Ref:
-    first = writer.add("aten._local_scalar_dense.default", writer.add("aten.select_copy.int", positions, 0, 0))
+    first = writer.add(
+        "aten._local_scalar_dense.default", writer.add("aten.select_copy.int", positions, 0, 0)
+    )
     writer.nodes.append(Node("aten.sym_constrain_range.default", (first,), {"min": 0, "max": most}, ()))
     return writer.add("sym_min", writer.add("sym_max", first, 0), most)
 

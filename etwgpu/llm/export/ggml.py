@@ -22,14 +22,16 @@ class BlockFormat(NamedTuple):
         codes, scales, subscales = self.parse(rows.reshape(-1, self.nbytes))
         if subscales is not None:
             subscales = subscales.reshape(len(rows), -1, subscales.shape[-1])
-        return Blocks(codes.reshape(len(rows), -1), scales.reshape(len(rows), -1, scales.shape[-1]), subscales)
+        return Blocks(
+            codes.reshape(len(rows), -1), scales.reshape(len(rows), -1, scales.shape[-1]), subscales
+        )
 
 
 def _fields(data: Array, width: int, run: int) -> Array:
     """Of each `run` of bytes, the lowest `width` bits of all, then the next bits of all, and so on."""
     # Whole words shift faster than bytes.
     unit = np.uint32 if run % 4 == 0 else np.uint8
-    runs = np.ascontiguousarray(data).reshape(-1, run).view(unit)
+    runs: Array = np.ascontiguousarray(data).reshape(-1, run).view(unit)
     mask = np.iinfo(unit).max // 255 * (2**width - 1)
     fields = np.stack([runs >> shift & mask for shift in range(0, 8, width)], axis=1)
     return fields.view(np.uint8).reshape(len(data), -1)

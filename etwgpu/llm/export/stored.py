@@ -89,7 +89,7 @@ def flipped(stored: Stored) -> Stored:
 
 
 def converted(sources: Mapping[str, Stored], convert: Conversion) -> dict[str, Stored]:
-    """If `convert` only moves rows, as in joining experts, they keep their format and are never all in memory."""
+    """If `convert` only moves rows, as in joining experts, they keep their format and are read as needed."""
     if moved := _moved_rows(sources, convert):
         return moved
     dtype = max((source.dtype for source in sources.values()), key=lambda each: each.itemsize)
@@ -97,7 +97,9 @@ def converted(sources: Mapping[str, Stored], convert: Conversion) -> dict[str, S
 
     def lazy(target: str) -> Stored:
         return _lazy(
-            shapes[target], target, lambda: convert({n: x.whole().to(dtype) for n, x in sources.items()})[target]
+            shapes[target],
+            target,
+            lambda: convert({n: x.whole().to(dtype) for n, x in sources.items()})[target],
         )
 
     return {target: lazy(target) for target in shapes}
@@ -111,7 +113,9 @@ def _moved_rows(sources: Mapping[str, Stored], convert: Conversion) -> dict[str,
     numbers = torch.arange(sum(part.rows for part in parts) * _PROBE_COLUMNS, dtype=torch.float64)
     rows = numbers.square().view(-1, _PROBE_COLUMNS)
     pieces = rows.split([part.rows for part in parts])
-    probes = {name: piece.view(*x.shape[:-1], -1).clone() for (name, x), piece in zip(sources.items(), pieces)}
+    probes = {
+        name: piece.view(*x.shape[:-1], -1).clone() for (name, x), piece in zip(sources.items(), pieces)
+    }
     try:
         results = convert(probes)
     except (RuntimeError, ValueError, IndexError):

@@ -13,7 +13,13 @@ _PRODUCTS = {
     "aten.bmm.default": {0: -1, 1: -2},
     "aten.addmm.default": {1: -1, 2: -2},
 }
-_CHOICES = ("aten.topk.default", "aten.sort.default", "aten.sort.stable", "aten.argmax.default", "aten.max.dim")
+_CHOICES = (
+    "aten.topk.default",
+    "aten.sort.default",
+    "aten.sort.stable",
+    "aten.argmax.default",
+    "aten.max.dim",
+)
 
 
 class Uses:

@@ -29,7 +29,9 @@ THREADS = min(os.cpu_count() or 1, 16)
 class Weights:
     """The weights of one file, which its graphs share."""
 
-    def __init__(self, stored: Mapping[str, Stored], source: str, quantize: str | None, vocabulary: int) -> None:
+    def __init__(
+        self, stored: Mapping[str, Stored], source: str, quantize: str | None, vocabulary: int
+    ) -> None:
         self._stored = stored
         self._source = source
         self._quantize = quantize
@@ -78,7 +80,9 @@ class Weights:
             read = stored.open()
             step = max(CHUNK // stored.columns, 1)
             for first in range(0, stored.rows, step):
-                working.append(pool.submit(encode, encoding, read, np.arange(first, min(first + step, stored.rows))))
+                working.append(
+                    pool.submit(encode, encoding, read, np.arange(first, min(first + step, stored.rows)))
+                )
                 if len(working) > 2 * THREADS:
                     yield working.popleft().result()
         while working:

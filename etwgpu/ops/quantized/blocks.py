@@ -25,7 +25,7 @@ def dequantize_blocks(
     zero: int = 0,
     levels: Sequence[int] | None = None,
 ) -> Tensor:
-    """Limit: only in files. A weight is `(code - zero) * scale + offset`, or has `levels[code]` as its factor."""
+    """Limit: only in files. A weight is `(code - zero) * scale + offset`, or `levels[code] * scale`."""
     if bits not in PLANES or (high is None) != (PLANES[bits][1] == 0):
         raise Unsupported(f"codes of {bits} bits do not have these planes")
     if levels is not None and (bits != 4 or len(levels) != 16):
@@ -55,7 +55,8 @@ def _code(low: Tensor, high: Tensor | None, bits: int, row: Index, k: Size) -> E
 
     def quad(plane: Tensor, width: int) -> Expr:
         word, shift = place(plane, width)
-        return word >> expr.of(shift, I32) & 0x01010101 * (2**width - 1)
+        mask: int = 0x01010101 * (2**width - 1)
+        return word >> expr.of(shift, I32) & mask
 
     if high is None:
         word, shift = place(low, low_bits)
@@ -70,7 +71,9 @@ def _field(word: Expr, shift: Size | Expr, width: int) -> Expr:
 def _level(code: Expr, levels: Sequence[int]) -> Expr:
     """The table is four words in registers, of a byte for each level."""
     a, b, c, d = (
-        expr.const(sum((level + 128) % 256 << 8 * n for n, level in enumerate(levels[first : first + 4])), I32)
+        expr.const(
+            sum((level + 128) % 256 << 8 * n for n, level in enumerate(levels[first : first + 4])), I32
+        )
         for first in range(0, 16, 4)
     )
     word = expr.select(code < 8, expr.select(code < 4, a, b), expr.select(code < 12, c, d))

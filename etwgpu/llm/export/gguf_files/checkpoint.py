@@ -27,7 +27,9 @@ class GgufCheckpoint(Checkpoint):
         self._metadata = parts[0].metadata
         self._tensors = {name: stored for part in parts for name, stored in part.tensors.items()}
         if (count := self._metadata.get("split.count") or 1) != len(parts):
-            raise FormatError(f"{source} is one of {count} parts: give them the names that they had, side by side.")
+            raise FormatError(
+                f"{source} is one of {count} parts: give them the names that they had, side by side."
+            )
         with reading(self._path):
             self.config = config.config_of(source, header.Contents(self._metadata, self._tensors))
         self._architecture = self._metadata["general.architecture"]

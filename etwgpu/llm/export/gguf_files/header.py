@@ -33,7 +33,7 @@ class Contents(NamedTuple):
 def read(path: Path) -> Contents:
     data = np.memmap(path, np.uint8, "r").view(np.ndarray)
     cursor = _Cursor(data.data[:MAX_HEADER_BYTES])
-    if cursor.take(4) != b"GGUF":
+    if bytes(cursor.take(4)) != b"GGUF":
         raise FormatError(f"{path} is no GGUF file: it does not start with those four letters.")
     if (version := cursor.number("<I")) not in (2, 3):
         raise FormatError(f"{path} has version {version} of GGUF, but etwgpu reads 2 and 3, little-endian.")

@@ -46,7 +46,9 @@ def arranged(architecture: str, tensors: Mapping[str, Stored], model: Any) -> di
 
 def permute_inputs(architecture: str, model: Any) -> None:
     """Columns cannot change places within blocks, so the inputs that meet them do."""
-    conversions = [] if architecture in CONVENTIONS else get_gguf_conversion_mapping(architecture, model.config)
+    conversions = (
+        [] if architecture in CONVENTIONS else get_gguf_conversion_mapping(architecture, model.config)
+    )
     for conversion in filter(_permutes_columns, conversions):
         order = conversion.operations[0].input_permutation
         for path, module in model.named_modules():
@@ -63,9 +65,11 @@ def _key(name: str, names: gguf.TensorNameMap) -> str:
     suffix = ".bias" if name.endswith("bias") else ".weight"
     stem = name.removesuffix(suffix).removesuffix("_bias")
     # The map has some architectures without the name of their base model.
-    known = names.get_name(stem) or names.get_name(stem.partition(".")[2])
+    known: str | None = names.get_name(stem) or names.get_name(stem.partition(".")[2])
     if known is None and stem.endswith(".experts.gate_up_proj"):
-        known = _key(stem.replace("gate_up", "down"), names).removesuffix(".weight").replace("down", "gate_up")
+        known = (
+            _key(stem.replace("gate_up", "down"), names).removesuffix(".weight").replace("down", "gate_up")
+        )
     if known is None:
         return name
     return known if known.endswith((".ssm_a", ".ssm_d")) else known + suffix

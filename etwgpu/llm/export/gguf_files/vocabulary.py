@@ -19,8 +19,16 @@ _SINGLE_DIGITS = ("smollm", "starcoder", "refact", "command-r", "codeshell", "ex
 _WHOLE_WORDS = ("llama3", "llama-v3", "llama-bpe", "falcon3", "pixtral", "lfm2", "tekken")
 # A file names one end token, or two. Chat models use others as well, which llama.cpp knows by their text.
 _ENDS = (
-    "<|endoftext|> <|end_of_text|> <|eot_id|> <|eom_id|> <|im_end|> <end_of_turn> <|end|> <|return|> <|call|>"
-).split()
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|eom_id|>",
+    "<|im_end|>",
+    "<end_of_turn>",
+    "<|end|>",
+    "<|return|>",
+    "<|call|>",
+)
 
 
 def tokenizer_of(path: Path, metadata: Mapping[str, Any]) -> Any:
@@ -47,7 +55,9 @@ def tokenizer_of(path: Path, metadata: Mapping[str, Any]) -> Any:
 def end_tokens(metadata: Mapping[str, Any]) -> list[int]:
     named = (metadata.get(f"tokenizer.ggml.{kind}_token_id") for kind in ("eos", "eot", "eom"))
     tokens = zip(metadata.get("tokenizer.ggml.tokens", ()), metadata.get("tokenizer.ggml.token_type", ()))
-    known = {text: id for id, (text, kind) in enumerate(tokens) if kind != gguf.TokenType.NORMAL and text in _ENDS}
+    known = {
+        text: id for id, (text, kind) in enumerate(tokens) if kind != gguf.TokenType.NORMAL and text in _ENDS
+    }
     if "<|return|>" in known:
         # There it only ends one of an answer's messages.
         known.pop("<|end|>", None)
