@@ -22,7 +22,7 @@ def random_model(family, **settings):
     torch.manual_seed(0)
     tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
     config = transformers.AutoConfig.for_model(
-        family, **SIZES | HEADS | tokens | settings, initializer_range=0.2
+        family, **SIZES | HEADS | tokens | {"initializer_range": 0.2} | settings
     )
     model = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     for weight in model.state_dict().values():

@@ -26,7 +26,8 @@ def pretrained(kind: Any, source: str, what: str, **options: Any) -> Any:
     try:
         return kind.from_pretrained(source, trust_remote_code=False, **options)
     except Exception as error:
-        raise Error(f"Cannot load {what} from {source}: {error}") from error
+        reason = str(error).strip().partition("\n")[0]
+        raise Error(f"Cannot load {what} from {source}: {reason}") from error
 
 
 class Tokenizer:

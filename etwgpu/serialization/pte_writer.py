@@ -40,6 +40,8 @@ class Layout:
                 *(_delegating(name, method, 1 + n) for n, (name, method) in enumerate(methods.items())),
                 *(_constant(name, value) for name, value in constants.items()),
             ],
+            "inline_constants": [],
+            "inline_blobs": [],
             "segments": segments,
             "constants": {"segment": 0, "offsets": [0]},
             "named": [{"key": key, "segment": n} for n, key in enumerate(weights, 1 + len(blobs))],

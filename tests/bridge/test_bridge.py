@@ -44,6 +44,17 @@ def test_executorch_runs_a_file_that_mixes_us_with_xnnpack(mixed):
         torch.testing.assert_close(tuple(method.execute([x])), model(x))
 
 
+def test_executorch_runs_a_language_model_whose_weights_were_streamed(llama):
+    etwgpu.bridge.register()
+    model, file = llama
+    program, ids = Runtime.get().load_program(file), torch.randint(300, (1, 6))
+    method = program.load_method("forward")
+    for start, stop in ((0, 5), (5, 6)):
+        (logits,) = method.execute([ids[:, start:stop], torch.arange(start, stop)])
+        torch.testing.assert_close(logits, model(ids).logits[:, stop - 1], rtol=1e-4, atol=1e-4)
+    assert program.load_method("get_max_context_len").execute([]) == [64]
+
+
 def test_random_ops_draw_anew_at_each_call_and_each_load(export):
     etwgpu.bridge.register()
     file, x = export(lambda x: torch.rand_like(x) + x, torch.ones(2000)).buffer, torch.ones(2000)

@@ -63,6 +63,7 @@ FAMILIES = {
     "gemma3_text": {"head_dim": 16, "sliding_window": 7},
     "phi": {"hidden_size": 80},
     "gpt2": {},
+    "roberta": {"is_decoder": True, "pad_token_id": 1},
 }
 QUICK = ("qwen3_moe", "mamba")
 

@@ -167,6 +167,8 @@ class Recorder(TorchDispatchMode):
             whole = aten.slice_scatter(base, new, *value.args)
         elif value.op in (aten.transpose.int, aten.t.default):
             whole = value.op(new, *value.args)
+        elif value.op is aten.permute.default:
+            whole = new.movedim(tuple(range(new.dim())), tuple(value.args[0]))
         elif value.op in _RESHAPES:
             whole = new.reshape(base.shape)
         else:

@@ -86,6 +86,8 @@ def _hollow(model: Any) -> None:
         if id(tensor) not in shells:
             shells[id(tensor)] = Shell.of(tensor.shape, tensor.dtype)
             shells[id(tensor)].weight = name
+            # So `get_parameter` accepts it.
+            vars(shells[id(tensor)])["_is_param"] = isinstance(tensor, torch.nn.Parameter)
     for module in model.modules():
         for table in (module._parameters, module._buffers):
             table.update({name: shells[id(tensor)] for name, tensor in table.items() if id(tensor) in shells})

@@ -67,7 +67,12 @@ class Pretrained(Checkpoint):
         for path in self._shards():
             with reading(path):
                 tensors |= {name: stored.of_tensor(tensor, name) for name, tensor in _mapped(path).items()}
-        return naming.renamed(_with_mxfp4(tensors), model, get_model_conversion_mapping(model))
+        try:
+            return naming.renamed(_with_mxfp4(tensors), model, get_model_conversion_mapping(model))
+        except Exception as error:
+            raise FormatError(
+                f"The tensors of {self.source} do not fit its config: {_first_line(error)}"
+            ) from error
 
     def _shards(self) -> Iterator[Path]:
         for name in _WEIGHT_FILES:

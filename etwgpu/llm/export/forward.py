@@ -61,7 +61,10 @@ class _Calls:
         self.dtype = dtype
         self.memory = Memory()
         self.vocabulary = 0
-        self.parameters = inspect.signature(model.forward).parameters
+        self.parameters = set(inspect.signature(model.forward).parameters)
+        # Such a model does not count positions from 0, and knows best.
+        if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
+            self.parameters.discard("position_ids")
         self.carried: caches.Carried = {}
 
     def best_graph(self) -> Graph:

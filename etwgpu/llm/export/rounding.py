@@ -73,6 +73,6 @@ def symmetric(rows: Array, group: int, top: int, scale_type: type[np.floating[An
     groups = rows.reshape(len(rows), -1, group)
     limits = np.finfo(scale_type)
     largest = np.abs(groups).max(axis=-1, keepdims=True)
-    scales = (largest / (top + 0.5)).clip(limits.smallest_normal, limits.max).astype(scale_type)
-    codes = np.rint(groups / scales).clip(-top - 1, top).astype(np.int8)
-    return codes.reshape(rows.shape), scales[..., 0]
+    scales = (largest / (top + 0.5)).clip(limits.smallest_normal, limits.max)
+    codes = np.rint(groups * (1 / scales)).clip(-top - 1, top).astype(np.int8)
+    return codes.reshape(rows.shape), scales[..., 0].astype(scale_type)
