@@ -25,7 +25,14 @@ TRANSFORMERS = ("vit", "minilm", "bert", "whisper")
 FUSED = "fused.onnx"
 # Beside a quantized .pte: the output of the same quantized model in eager.
 QUANTIZED = "quantized.npy"
-EXPORTER = ("exporter.py", "llm/huggingface.py", "backend/**/*.py", "partitioner/*.py", "serialization/*.py")
+EXPORTER = (
+    "exporter.py",
+    "llm/huggingface.py",
+    "llm/export/**/*.py",
+    "backend/**/*.py",
+    "partitioner/*.py",
+    "serialization/*.py",
+)
 
 
 @cache

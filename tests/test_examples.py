@@ -51,6 +51,8 @@ def test_ray_data_predicts_every_row_in_order(tmp_path):
         ("benchmarks.kernels --no-cuda", "Attention 1x1500"),
         ("benchmarks.quantized", "Int4 GEMV"),
         ("benchmarks.llm", "etwgpu"),
+        ("benchmarks.decode --models experts", "Qwen3-30B-A3B"),
+        ("benchmarks.first_token --models 135m 1b --repeats 1", "SmolLM2"),
         ("benchmarks.web --models minilm --calls 1", "MiniLM"),
         ("benchmarks.device", "One-op program"),
         ("benchmarks.dynamic --models minilm", "MiniLM"),

@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import importlib.metadata
 import io
 import json
 import os
@@ -50,6 +49,8 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
 
 
 def version() -> str:
+    import importlib.metadata
+
     try:
         return importlib.metadata.version("etwgpu")
     except importlib.metadata.PackageNotFoundError:

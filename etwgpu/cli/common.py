@@ -8,8 +8,6 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tqdm import tqdm
-
 import etwgpu
 
 if TYPE_CHECKING:
@@ -48,6 +46,8 @@ def open_program(args: argparse.Namespace) -> "Program":
 
 def progress(items: Sequence[T], what: str) -> Iterable[T]:
     """A bar on a terminal, once the work has taken a second."""
+    from tqdm import tqdm
+
     return tqdm(items, what, leave=False, delay=1, disable=None)
 
 

@@ -261,13 +261,13 @@ def _settings(sampling: Sampling, random: np.random.Generator) -> NDArray[np.flo
 
 
 def _with_sampler(graph: Graph, top_k: int, dtype: DType) -> Graph:
-    defined = [part.id for parts in (graph.inputs, graph.constants, graph.states) for part in parts]
-    settings = 1 + max(defined + [result or 0 for node in graph.nodes for result in node.results])
+    # No file has a negative id, so these are free without a look at its nodes.
+    settings, row, token, result = range(-4, 0)
     nodes = [
         # Logits are [1, positions, tokens] or [1, tokens], and either way this takes the last row.
-        Node("aten.select_copy.int", (graph.outputs[0], -2, -1), {}, (settings + 1,)),
-        Node("etwgpu.sample.default", (Ref(settings + 1), Ref(settings), top_k), {}, (settings + 2,)),
-        Node("aten._to_copy.default", (Ref(settings + 2),), {"dtype": dtype}, (settings + 3,)),
+        Node("aten.select_copy.int", (graph.outputs[0], -2, -1), {}, (row,)),
+        Node("etwgpu.sample.default", (Ref(row), Ref(settings), top_k), {}, (token,)),
+        Node("aten._to_copy.default", (Ref(token),), {"dtype": dtype}, (result,)),
     ]
     inputs = [*graph.inputs, InputSpec(settings, "settings", TensorType(DType.float32, (3,)))]
-    return replace(graph, inputs=inputs, nodes=graph.nodes + nodes, outputs=[Ref(settings + 3)])
+    return replace(graph, inputs=inputs, nodes=graph.nodes + nodes, outputs=[Ref(result)])

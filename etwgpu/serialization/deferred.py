@@ -25,8 +25,10 @@ class BlobNodes(Sequence[Node]):
     def __getitem__(self, index: Any) -> Any:
         return self._decode()[index]
 
-    def __add__(self, others: Sequence[Node]) -> list[Node]:
-        return [*self, *others]
+    def __add__(self, others: Sequence[Node]) -> "BlobNodes":
+        added = list(others)
+        digest = hashlib.sha256(f"{self.digest}{added!r}".encode()).hexdigest()
+        return BlobNodes(digest, lambda: [*self, *added])
 
     def __radd__(self, others: Sequence[Node]) -> list[Node]:
         return [*others, *self]

@@ -56,6 +56,7 @@ def export(
     say(f"Exporting {places.nbytes / 1e6:,.0f} MB")
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
+        _join_merges(folder / layout.TOKENIZER)
     (folder / layout.GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": ends}))
     with (folder / layout.PROGRAM).open("wb") as file:
         places.begin(file)
@@ -83,7 +84,8 @@ def _skeleton(checkpoint: Checkpoint, config: Any) -> Any:
 
 
 def _context(config: Any, wanted: int | None) -> int:
-    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    # Some say that they have no limit with -1.
+    limit = max(getattr(config.get_text_config(), "max_position_embeddings", None) or 0, 0)
     if wanted is None:
         return min(limit or layout.DEFAULT_CONTEXT, layout.DEFAULT_CONTEXT)
     if wanted < 4 or wanted > (limit or wanted):
@@ -91,6 +93,15 @@ def _context(config: Any, wanted: int | None) -> int:
             f"context is {wanted}, but this model takes 4 {f'to {limit}' if limit else 'or more'}."
         )
     return wanted
+
+
+def _join_merges(path: Path) -> None:
+    """`tokenizers` reads a merge twice as fast as one text, if that is not ambiguous."""
+    description = json.loads(path.read_bytes()) if path.exists() else {}
+    merges = description.get("model", {}).get("merges")
+    if merges and not any(" " in left + right or left.startswith("#version") for left, right in merges):
+        description["model"]["merges"] = [" ".join(pair) for pair in merges]
+        path.write_text(json.dumps(description, ensure_ascii=False), "utf-8")
 
 
 def _check_disk(folder: Path, nbytes: int) -> None:
