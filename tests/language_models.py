@@ -1,6 +1,8 @@
 """Small random language models, and fixtures of them."""
 
 import itertools
+import subprocess
+from pathlib import Path
 
 import pytest
 import tokenizers
@@ -11,6 +13,7 @@ from etwgpu.llm import layout, sources
 from etwgpu.llm.decoder import Decoder
 from etwgpu.llm.recipe import Recipe
 from etwgpu.testing.tolerance import relative_error
+from tests.drivers import did_not_run
 
 SIZES = {"vocab_size": 300, "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2}
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
@@ -71,6 +74,19 @@ def assert_follows(program, model, limit=1e-4, cuts=(0, 13, 15, *range(18, 24)))
         logits = program(ids[:, start:stop], torch.arange(start, stop))
         assert relative_error(logits, expected[:, stop - 1]) < limit
     assert not program.stats.cpu_ops
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Runs one of its programs, and gives what that prints."""
+    programs = Path(__file__).parents[1] / ".venv/llama.cpp/bin"
+    if not programs.is_dir():
+        did_not_run("llama.cpp is missing, and scripts/llama-cpp gets it.")
+
+    def run(name, *args):
+        return subprocess.run([programs / name, *args], capture_output=True, check=True).stdout
+
+    return run
 
 
 @pytest.fixture(scope="session")

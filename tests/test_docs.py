@@ -18,7 +18,7 @@ PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs"
 TEXTS = {name: path.read_text(encoding="utf-8") for name, path in PAGES.items()}
 # A `console` block shows commands after a prompt, with what they print. Ours run too.
 BLOCK = re.compile(r"^```(python|console)\n(.*?)^```", re.DOTALL | re.MULTILINE)
-# It takes minutes to export, so a small local model stands in for it.
+# It is slow on a software driver, so a small local model stands in for it.
 HUB_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 

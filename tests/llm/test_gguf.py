@@ -3,8 +3,6 @@
 import io
 import re
 import struct
-import subprocess
-from pathlib import Path
 
 import gguf
 import numpy as np
@@ -16,7 +14,6 @@ import etwgpu
 from etwgpu.llm.tokenizer import Tokenizer
 from etwgpu.testing.tolerance import relative_error
 from tests import gguf_files
-from tests.drivers import did_not_run
 from tests.language_models import assert_follows, exported, greedy, random_model
 from tests.llm.test_families import EXPERTS, FAMILIES
 
@@ -60,18 +57,6 @@ SETTINGS = {
     "starcoder2": {},
 }
 TEXT = "The tea at 12 o'clock:\n\n  naïve 1234 ✓"
-
-
-@pytest.fixture(scope="module")
-def llama_cpp():
-    programs = Path(__file__).parents[2] / ".venv/llama.cpp/bin"
-    if not programs.is_dir():
-        did_not_run("llama.cpp is missing, and scripts/llama-cpp gets it.")
-
-    def run(name, *args):
-        return subprocess.run([programs / name, *args], capture_output=True, check=True).stdout
-
-    return run
 
 
 @pytest.fixture(scope="module")

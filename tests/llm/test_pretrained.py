@@ -1,7 +1,9 @@
 """Pretrained language models from the Hugging Face hub, against eager."""
 
 import itertools
+import pydoc_data.topics
 
+import gguf
 import pytest
 import torch
 import transformers
@@ -10,6 +12,7 @@ import etwgpu
 from etwgpu.llm import huggingface
 from etwgpu.llm.decoder import Decoder, Sampling
 from etwgpu.testing.tolerance import relative_error
+from tests import gguf_files
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("export")]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -60,6 +63,57 @@ def test_smollm2_in_int4_has_the_perplexity_of_the_same_model_in_eager(etwgpu_lo
 
     ours = perplexity(etwgpu_load(etwgpu.export(traced).buffer))
     assert ours == pytest.approx(perplexity(traced.module()), rel=0.01) and ours < 100
+
+
+@pytest.fixture(scope="module")
+def quantized_by_llama_cpp(llama_cpp, tmp_path_factory):
+    """Gives the GGUF file of SmolLM2 in a format, and the model in eager with its dequantized weights."""
+    folder = tmp_path_factory.mktemp("gguf")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    whole = gguf_files.write(
+        pretrained(SMOL), folder / "f32.gguf", tokenizer, None, {"tokenizer.ggml.pre": "smollm"}
+    )
+
+    def quantized(format, *options):
+        path = folder / f"{format}.gguf"
+        llama_cpp("llama-quantize", *options, whole, path, format)
+        eager = pretrained(SMOL)
+        gguf_files.load_weights(eager, path)
+        return path, eager
+
+    return quantized
+
+
+def perplexities(model, eager, count):
+    """Of both, on the start of a page of Python's manual."""
+    ids = model.tokenizer(pydoc_data.topics.topics["objects"], return_tensors="pt").input_ids[:, :count]
+    own = [model.program(ids[:, n : n + 1], torch.tensor([n])) for n in range(count - 1)]
+    assert not model.program.stats.cpu_ops
+    both = torch.cat(own), eager(ids).logits[0, :-1]
+    return [float(torch.nn.functional.cross_entropy(logits, ids[0, 1:]).exp()) for logits in both]
+
+
+@pytest.mark.parametrize("format", ["Q4_K_M", "Q8_0"])
+def test_smollm2_from_llama_quantize_has_the_perplexity_of_its_weights_in_eager(
+    format, quantized_by_llama_cpp
+):
+    path, eager = quantized_by_llama_cpp(format)
+    with etwgpu.LanguageModel(path) as model:
+        ours, expected = perplexities(model, eager, 256)
+        print(f"{format}: {ours:.4f}, and {expected:.4f} in eager")
+        assert ours == pytest.approx(expected, rel=0.01) and ours < 20
+        assert "Paris" in "".join(model.generate("What is the capital of France?", max_tokens=20))
+
+
+def test_int4_beats_q4_0_with_a_q8_0_embedding_in_as_many_bytes(quantized_by_llama_cpp):
+    path, eager = quantized_by_llama_cpp("Q4_0", "--pure", "--token-embedding-type", "q8_0")
+    their_bytes = sum(tensor.n_bytes for tensor in gguf.GGUFReader(path).tensors)
+    with etwgpu.LanguageModel(SMOL, quantize="int4") as model:
+        ours, theirs = perplexities(model, eager, 512)
+        nbytes = model.path.stat().st_size
+        print(f"int4: {ours:.2f} in {nbytes:,} bytes; Q4_0: {theirs:.2f} in {their_bytes:,}")
+        assert ours < theirs and nbytes <= 1.05 * their_bytes
+        assert "Paris" in "".join(model.generate("Capital of France?", max_tokens=20))
 
 
 def test_gpt2_matches_eager_through_a_prefill_and_20_steps(etwgpu_load):
