@@ -60,6 +60,23 @@ class Matmul(Primitive):
         return self.a, self.b
 
 
+# In a normed product's scale, the sum of a row of its terms.
+ROW_TOTAL = expr.parameter(0, F32)
+
+
+class NormedMatmul(Matmul):
+    """A product of one row, times `scale`: a formula of `ROW_TOTAL`. `terms` has the shape of `a`."""
+
+    def __init__(self, a: Tensor, b: Tensor, terms: Tensor, scale: Expr) -> None:
+        super().__init__(a, b)
+        self.terms = terms
+        self.scale = scale
+        self.operands = (a, b, terms)
+
+    def arguments(self) -> tuple[object, ...]:
+        return self.a, self.b, self.terms, self.scale
+
+
 # In an attention's score, the product of a query and a key.
 DOT = expr.parameter(0, F32)
 

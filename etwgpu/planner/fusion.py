@@ -100,7 +100,9 @@ class _Fuser:
 
     def _pair(self, tensor: Tensor) -> bool:
         """Two products of one input whose results meet element by element, as in a gate, share a kernel."""
-        if not isinstance(tensor, Matmul) or tensor.b not in self.flow.constant or not self.groups:
+        if not isinstance(tensor, Matmul) or self._ready[tensor] >= 2 * (len(self.groups) - 1):
+            return False
+        if not self.groups or (tensor.b not in self.flow.constant and tensor.shape[-2] != 1):
             return False
         group = self.groups[-1]
         last: Tensor = tensor

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from etwgpu.errors import Unsupported
 from etwgpu.ir import expr, sym
-from etwgpu.ir.primitives import Attention, Matmul, Scatter
+from etwgpu.ir.primitives import Attention, Matmul, NormedMatmul, Scatter
 from etwgpu.ir.tensor import Map, Tensor, variables
 from etwgpu.plan.target import Target
 from etwgpu.planner.bindings import Loads, buffers, loads_of
@@ -53,7 +53,9 @@ def materialize(flow: Flow, target: Target, fuse: bool) -> set[Tensor]:
         copies = uses.pop(tensor, {})
         if tensor not in stored and _pays(flow, tensor, copies, costs, tensor in multiplied or not fuse):
             stored.add(tensor)
-        if isinstance(tensor, Matmul | Attention) or (tensor in multiplied and tensor not in stored):
+        if isinstance(tensor, NormedMatmul):
+            multiplied.add(tensor.b)
+        elif isinstance(tensor, Matmul | Attention) or (tensor in multiplied and tensor not in stored):
             multiplied.update(tensor.operands)
         if tensor in stored:
             copies = {(tensor, 0): sym.typical(tensor.numel)}

@@ -39,9 +39,9 @@ def _dispatches(kernels: Sequence[Kernel], status: Storage) -> list[list[Kernel]
                 if (writes or wrote) and not other_route:
                     after = max(after, place)
         places = range(after + 1, len(result))
-        place = next(
-            (n for n in reversed(places) if siblings.fit_together([*result[n], kernel])), len(result)
-        )
+        # Close by, the earliest lets its readers move up too. Further off, the latest holds least memory.
+        ranked = places if len(places) <= 2 else reversed(places)
+        place = next((n for n in ranked if siblings.fit_together([*result[n], kernel])), len(result))
         if place == len(result):
             result.append([])
         result[place].append(kernel)

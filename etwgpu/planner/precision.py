@@ -1,6 +1,6 @@
 """Which float32 tensors a graph with `precision="f16"` keeps in memory as float16."""
 
-from etwgpu.ir.primitives import Attention, Matmul
+from etwgpu.ir.primitives import Attention, Matmul, NormedMatmul
 from etwgpu.ir.promotion import F32
 from etwgpu.ir.tensor import Map, Tensor
 from etwgpu.planner.dataflow import Flow
@@ -13,7 +13,10 @@ def halved(flow: Flow, stored: set[Tensor]) -> set[Tensor]:
     """
     multiplied: set[Tensor] = set()
     for tensor in reversed(flow.tensors):
-        if isinstance(tensor, Matmul | Attention):
+        if isinstance(tensor, NormedMatmul):
+            # Its input has not been normed.
+            multiplied.add(tensor.b)
+        elif isinstance(tensor, Matmul | Attention):
             multiplied.update(tensor.operands[:3])
         elif tensor in multiplied and tensor not in stored:
             multiplied.update(tensor.operands)

@@ -8,7 +8,7 @@ from typing import TypeVar
 from etwgpu.errors import InputError
 from etwgpu.ir import sym
 from etwgpu.ir.expr import Expr, Index
-from etwgpu.ir.primitives import Attention, Matmul, Reduce, Scan
+from etwgpu.ir.primitives import Attention, Matmul, NormedMatmul, Reduce, Scan
 from etwgpu.ir.sym import Size
 from etwgpu.ir.tensor import Map, Tensor, bind
 from etwgpu.plan.target import Target
@@ -22,7 +22,7 @@ __all__ = ["WITH_EPILOGUE", "Job", "Kernel", "PlanContext"]
 T = TypeVar("T")
 
 # The roots whose kernels finish each element through `Job.results`, and so can take on later Maps.
-WITH_EPILOGUE: frozenset[type[Tensor]] = frozenset({Map, Reduce, Scan, Matmul, Attention})
+WITH_EPILOGUE: frozenset[type[Tensor]] = frozenset({Map, Reduce, Scan, Matmul, NormedMatmul, Attention})
 # Debian 12's software driver ends a thread's loops after 65,535 iterations in all.
 MAX_ITERATIONS = 60_000
 

@@ -12,7 +12,7 @@ from tests.graphs import F32, Sketch
 
 VECTOR = TensorType(F32, (4,))
 BINARY = "add sub mul div eq lt le max min quotient fmod and or xor shl shr complex copysign atan2 hypot fmax"
-OPERANDS = {"fma": 3, "saturate": 3, "pow": 2, "nibble": 2} | dict.fromkeys(BINARY.split(), 2)
+OPERANDS = {"fma": 3, "field": 3, "saturate": 3, "pow": 2, "nibble": 2} | dict.fromkeys(BINARY.split(), 2)
 
 
 @pytest.mark.parametrize("dtype", expr.FUNCTIONS["add"], ids=str)

@@ -14,6 +14,7 @@ from etwgpu.ops.registry import lowers
 
 # How many runs each pass merges. The pass after these takes all that are left.
 WAYS = (128, 16, 16, 16)
+FEW = 16
 
 
 def _key(x: Expr) -> Expr:
@@ -37,6 +38,15 @@ def _merge(runs: Tensor, ways: Size, width: Size) -> Tensor:
         return expr.branch(rival < count, count_leading(length, lambda n: runs.at(row, rival, n) < own), 0)
 
     ranks = over("add", runs.shape, [ways], smaller, unroll=0)
+
+    if length == 1 and shape[1] == 1 and sym.high(width) <= FEW:
+        # Looking for each rank costs less than the two dispatches of a scatter.
+        def if_ranked(index: Index, run: Index) -> Expr:
+            row, _, rank = index
+            own = runs.at(row, run[0], 0)
+            return expr.select(ranks.at(row, run[0], 0).eq(rank), own, INT64_MAX)
+
+        return over("min", shape, [count], if_ranked, unroll=0)
 
     def target(row: Size, run: Size, at: Size) -> Expr:
         rank = ranks.at(row, run, at)

@@ -39,7 +39,7 @@ def multiply_row_codes(graph: TensorGraph) -> TensorGraph:
 
 
 def _row_codes_product(x: Tensor) -> Tensor | None:
-    if not isinstance(x, Matmul) or not _is_dequantized(x.a) or x.b.dtype is not F32:
+    if type(x) is not Matmul or not _is_dequantized(x.a) or x.b.dtype is not F32:
         return None
     value = formula.expand(formula.of(x.a, _is_dequantized))
     if value.op != "mul" or not _has_codes(x.b):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from etwgpu.ir.primitives import Attention, Matmul, Reduce, Scan, Scatter
+from etwgpu.ir.primitives import Attention, Matmul, NormedMatmul, Reduce, Scan, Scatter
 from etwgpu.ir.tensor import Map, Tensor
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Kernel
@@ -21,6 +21,7 @@ GENERATORS: Mapping[type[Tensor], Callable[[Any, Job], list[Kernel]]] = {
     Scan: scan_kernels,
     Scatter: scatter_kernels,
     Matmul: matmul_kernels,
+    NormedMatmul: matmul_kernels,
     Attention: attention_kernels,
 }
 

@@ -6,21 +6,19 @@ from etwgpu.ir.sym import Size
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Kernel
 from etwgpu.shaders.kernels.attention import matrix_blocks, operands
-from etwgpu.shaders.kernels.attention.decode import decode
+from etwgpu.shaders.kernels.attention.decode import MAX_QUERIES, decode_kernels
 from etwgpu.shaders.kernels.attention.on_matrices import on_matrices
 from etwgpu.shaders.kernels.attention.prefill import prefill
 from etwgpu.shaders.wgsl.matrices import best_shape
-
-FEW_QUERIES = 2
 
 
 def attention_kernels(root: Attention, job: Job) -> list[Kernel]:
     queries = root.shape[-2]
     keys = root.k.shape[-2]
-    few = 0 if queries == keys else queries <= FEW_QUERIES
+    few = 0 if queries == keys else queries <= MAX_QUERIES
     kernels = []
     if few != 0:
-        kernels.append(decode(root, job, few))
+        kernels += decode_kernels(root, job, few)
     if few != 1:
         kernels.append(_for_many_queries(root, job, 1 - few))
     return kernels

@@ -23,7 +23,13 @@ def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
     rows = root.shape[-2]
     kernels = []
     floor = sym.low(rows) - 1
-    if floor < gemv.MAX_ROWS and (sym.high(rows) <= gemv.MAX_ROWS or root.shape[:-2] == ()):
+    if gemv.takes_rows_together(root, job):
+        # Matrix units take 16 rows for the price of one.
+        most = gemv.MAX_ROWS_TOGETHER // 2 if _matrix_units(root, job) else gemv.MAX_ROWS_TOGETHER
+        if floor < most:
+            kernels.append(gemv.gemv(root, job, rows <= most, together=True))
+            floor = most
+    elif floor < gemv.MAX_ROWS and (sym.high(rows) <= gemv.MAX_ROWS or root.shape[:-2] == ()):
         kernels.append(gemv.gemv(root, job, rows <= gemv.MAX_ROWS))
         floor = gemv.MAX_ROWS
     for own in _one_root_each(job):

@@ -1,17 +1,21 @@
 """Matrix products with few rows, whose speed is that of reading the right operand once."""
 
+import functools
 import itertools
+import operator
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from etwgpu.ir import expr, shapes, sym
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.expr import Expr
-from etwgpu.ir.primitives import Matmul
+from etwgpu.ir.expr import Expr, Index
+from etwgpu.ir.primitives import Matmul, NormedMatmul
+from etwgpu.ir.promotion import F32
 from etwgpu.ir.sym import Size
-from etwgpu.ir.tensor import variables
+from etwgpu.ir.tensor import Tensor, variables
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Choice, Family, Kernel
+from etwgpu.shaders.kernels.map import lanes_of
 from etwgpu.shaders.kernels.matmul import dequantize
 from etwgpu.shaders.kernels.matmul.loaders import operands_of
 from etwgpu.shaders.wgsl.function import Code
@@ -20,15 +24,18 @@ from etwgpu.shaders.wgsl.scalars import register, variable
 from etwgpu.shaders.wgsl.teams import Teams, power_of_two
 
 MAX_ROWS = 4
+# How many rows a workgroup may take, and up to how many that beats a tile.
+ROWS_TOGETHER = (4, 8)
+MAX_ROWS_TOGETHER = 16
 # About as many threads as a large GPU runs at once.
 _RESIDENT = 1 << 17
 
 
 @dataclass(frozen=True)
 class GemvConfig:
-    """A team sums `width` neighbouring columns of one row. A member takes `runs` of `run` terms at a step.
+    """A team sums `width` adjacent columns of `rows` rows. A member takes `runs` of `run` terms at a step.
 
-    With `staged`, the row reaches the teams through workgroup memory.
+    With `staged`, the rows reach the teams through workgroup memory.
     """
 
     teams: Teams
@@ -36,23 +43,42 @@ class GemvConfig:
     run: int
     staged: bool = False
     runs: int = 1
+    rows: int = 1
 
     def __str__(self) -> str:
         staged = "s" if self.staged else ""
-        return f"{self.teams.threads}/{self.teams.size}/{self.width}x{self.run}x{self.runs}{staged}"
+        rows = f" {self.rows} rows" if self.rows > 1 else ""
+        return f"{self.teams.threads}/{self.teams.size}/{self.width}x{self.run}x{self.runs}{staged}{rows}"
 
     @property
     def vectors(self) -> int:
         """Of workgroup memory. A spare one after each run keeps the members on different banks."""
-        return self.teams.size * self.runs * (self.run // 4 + 1) if self.staged else 0
+        return self.rows * self.teams.size * self.runs * (self.run // 4 + 1) if self.staged else 0
 
 
-def _choose(root: Matmul, job: Job) -> Choice[GemvConfig]:
+def _bits(root: Matmul, job: Job) -> int:
+    return dequantize.bits(job.read(root.b, variables(root.b.shape)))
+
+
+def _choose(root: Matmul, job: Job, together: bool) -> Choice[GemvConfig]:
     *batch, _, columns = root.shape
-    bits = dequantize.bits(job.read(root.b, variables(root.b.shape)))
+    bits = _bits(root, job)
     lines = sym.typical(sym.product(batch) * columns)
     problem = f"gemv {bits} bits {len(job.roots)}x{lines}x{sym.typical(root.a.shape[-1])}"
-    return job.choose(problem, _configs(root, job, bits, lines))
+    configs = _configs(root, job, bits, lines)
+    if together:
+        usual = replace(configs[0], runs=1)
+        sizes = dict.fromkeys(min(size, usual.teams.size) for size in (32, 16, 8))
+        configs = [
+            replace(usual, teams=Teams(threads, size), rows=rows)
+            for rows, threads, size in itertools.product(ROWS_TOGETHER, (256, 128), sizes)
+        ]
+    # A second workgroup must fit beside one of several rows.
+    room = job.target.max_workgroup_bytes // (2 if together else 1)
+    fitting = [
+        c for c in configs if 16 * c.vectors + 4 * c.teams.threads * (c.width * len(job.roots) + 1) <= room
+    ]
+    return job.choose(problem, fitting or [replace(configs[0], staged=False)])
 
 
 def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
@@ -81,42 +107,50 @@ def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
     # Where columns are plenty, smaller teams with two loads under way overlap memory and arithmetic best.
     if run > 8 and lines * products >= 16384 and 32 <= size <= chunks // 2:
         configs = list(dict.fromkeys([GemvConfig(Teams(256, size // 2), widths[0], run, True, 2), *configs]))
-    room = job.target.max_workgroup_bytes
-    return [c for c in configs if 16 * c.vectors + 4 * c.teams.threads * c.width * products <= room]
+    return configs
 
 
-def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
+def takes_rows_together(root: Matmul, job: Job) -> bool:
+    """Whether the usual rows are few, and expanding the weights once for several of them saves work."""
+    if root.rank > 2 or root.dtype is not F32 or not 1 < sym.typical(root.shape[-2]) <= MAX_ROWS_TOGETHER:
+        return False
+    return not job.target.swiftshader and operands_of(root)[1].is_k_major(job) and _bits(root, job) <= 16
+
+
+def gemv(root: Matmul, job: Job, when: Size, together: bool = False) -> Kernel:
     *batch, rows, columns = root.shape
     depth = root.a.shape[-1]
     roots = [other for other in job.roots if isinstance(other, Matmul)]
-    choice = _choose(root, job)
+    choice = _choose(root, job, together)
     config = choice.taken
     teams = config.teams
     width = config.width
     run = config.run
     chunks = depth // run
     lines = columns // width
-    # A workgroup stays in one row. The rows of a block of columns run together, and share it in the cache.
-    grid = (*batch, teams.groups(lines), rows)
+    # The rows of a block of columns run together, and share it in the cache.
+    grid = (*batch, teams.groups(lines), sym.ceil_div(rows, config.rows))
     steps = sym.ceil_div(chunks, teams.size * config.runs)
     module = Module(job.target, teams.threads, sym.product(grid), when)
     code = Code(module)
-    *at, block, row = shapes.unflatten(sym.index("group", module.groups), grid)
+    *at, block, row_block = shapes.unflatten(sym.index("group", module.groups), grid)
     first = teams.enter(code, lines, code.index(block))
     own = [first * width + n for n in range(width)]
-    names = [f"total{n}" for n in range(width * len(roots))]
-    for name in names:
+    wanted = [row_block * config.rows + n for n in range(config.rows)]
+    own_rows = [wanted[0], *(sym.min(row, rows - 1) for row in wanted[1:])]
+    names = [[f"total{m}_{n}" for n in range(width * len(roots))] for m in range(config.rows)]
+    for name in itertools.chain(*names):
         code.line(f"var {name}: {register(root.dtype)};")
 
-    def term(k: Size) -> Expr:
-        return job.read(root.a, (*at, row, k)).to(root.dtype)
+    def term(m: int, k: Size) -> Expr:
+        return job.read(root.a, (*at, own_rows[m], k)).to(root.dtype)
 
     def weights(ks: Sequence[Size]) -> list[list[Expr]]:
-        """For each total."""
+        """For each total of a row."""
         return [[job.read(r.b, (*at, k, column)) for k in ks] for r in roots for column in own]
 
     if sym.low(depth) > 0:
-        _gather_once(code, lambda k: [term(k), *(column[0] for column in weights([k]))], depth)
+        _gather_once(code, lambda k: [term(0, k), *(column[0] for column in weights([k]))], depth)
     with code.loop("step", "0", code.index(steps)):
         start = code.loop_index("step", steps) * teams.size * config.runs
         mine = [start + n * teams.size + sym.index("member", teams.size) for n in range(config.runs)]
@@ -129,21 +163,28 @@ def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
         prepared = [[dequantize.prepared(code, column) for column in weights(ks)] for ks in runs]
         if config.staged:
             _stage(code, config, start * run, depth, term)
-        for n, (chunk, ks) in enumerate(zip(mine, runs)):
+
+        def terms(n: int, m: int, part: range) -> Sequence[Expr]:
+            """Of run `n` and row `m`."""
+            if config.staged:
+                return _staged(code, config, n, m, part, root.dtype)
+            return [term(m, runs[n][k]) for k in part]
+
+        for n, chunk in enumerate(mine):
             inside = chunk < chunks
             with code.block(f"if ({'true' if inside == 1 else code.condition(inside)})"):
-                a = _staged(code, config, n, root.dtype) if config.staged else list(map(term, ks))
-                before = [variable(code.snapshot(name), root.dtype) for name in names]
-                sums = [dequantize.accumulate(total, a, column) for total, column in zip(before, prepared[n])]
-                for name, value in zip(names, code.values(sums)):
-                    code.line(f"{name} = {value};")
+                _add_products(code, names, root.dtype, functools.partial(terms, n), prepared[n])
         if config.staged and steps != 1:
             code.barrier()
-    totals = teams.combine(code, "add", [variable(name, root.dtype) for name in names])
-    with code.block("if (live && member == 0)"):
-        for n in range(0, width, 4):
-            four = range(n, min(n + 4, width))
-            code.store(job.results([((*at, row, own[j]), dict(zip(roots, totals[j::width]))) for j in four]))
+    for row, own_names in zip(wanted, names):
+        totals = teams.combine(code, "add", [variable(name, root.dtype) for name in own_names])
+        totals = _normed(code, job, roots, (*at, row), totals, teams.threads)
+        with code.block(f"if (live && member == 0 && {code.index(row)} < {code.index(rows)})"):
+            for n in range(0, width, 4):
+                four = range(n, min(n + 4, width))
+                code.store(
+                    job.results([((*at, row, own[j]), dict(zip(roots, totals[j::width]))) for j in four])
+                )
     return job.kernel(
         module,
         code.text(),
@@ -151,8 +192,62 @@ def gemv(root: Matmul, job: Job, when: Size) -> Kernel:
         family=Family("gemv"),
         flops=2 * root.numel * depth * len(roots),
         choice=choice,
-        iterations=steps,
+        iterations=steps + sym.ceil_div(depth, teams.threads) if isinstance(root, NormedMatmul) else steps,
     )
+
+
+def _add_products(
+    code: Code,
+    names: Sequence[Sequence[str]],
+    dtype: DType,
+    terms: Callable[[int, range], Sequence[Expr]],
+    columns: Sequence[Sequence[dequantize.Weight]],
+) -> None:
+    """Adds a run to the totals, whose `names` are by row and column."""
+    run = len(columns[0])
+    totals = [[variable(code.snapshot(name), dtype) for name in row] for row in names]
+    parts = [range(run)]
+    if len(names) > 1:
+        # Only four terms of each row are in registers at a time, so a scale cannot wait for the run's sum.
+        columns = [[dequantize.Weight(weight.whole()) for weight in column] for column in columns]
+        parts = [range(k, min(k + 4, run)) for k in range(0, run, 4)]
+    for part, m in itertools.product(parts, range(len(names))):
+        row = terms(m, part)
+        totals[m] = [
+            dequantize.accumulate(total, row, column[part.start : part.stop])
+            for total, column in zip(totals[m], columns)
+        ]
+        code.values(totals[m])
+    for name, total in zip(itertools.chain(*names), itertools.chain(*totals)):
+        code.line(f"{name} = {code.value(total)};")
+
+
+def _normed(
+    code: Code, job: Job, roots: Sequence[Matmul], row: Index, totals: list[Expr], threads: int
+) -> list[Expr]:
+    """Applies the scales of normed products. Each workgroup sums their terms, which its cache has by now."""
+    row_totals: dict[Tensor, Expr] = {}
+    width = len(totals) // len(roots)
+    scaled = []
+    for number, root in enumerate(roots):
+        own = totals[number * width : (number + 1) * width]
+        if isinstance(root, NormedMatmul):
+            if root.terms not in row_totals:
+                row_totals[root.terms] = _row_total(code, job, root.terms, row, threads, f"norm{number}")
+            own = [total * expr.applied(root.scale, [row_totals[root.terms]]) for total in own]
+        scaled += own
+    return scaled
+
+
+def _row_total(code: Code, job: Job, terms: Tensor, row: Index, threads: int, name: str) -> Expr:
+    lanes = lanes_of(terms.shape[-1])
+    chunks = terms.shape[-1] // lanes
+    code.line(f"var {name}: f32;")
+    with code.loop("chunk", "thread", code.index(chunks), threads):
+        first = code.loop_index("chunk", chunks) * lanes
+        own = functools.reduce(operator.add, (job.read(terms, (*row, first + n)) for n in range(lanes)))
+        code.line(f"{name} += {code.values([own])[0]};")
+    return Teams(threads, threads).combine(code, "add", [variable(name, F32)])[0]
 
 
 def _gather_once(code: Code, elements: Callable[[Size], Iterable[Expr]], depth: Size) -> None:
@@ -180,27 +275,29 @@ def _stage_array(code: Code, config: GemvConfig, dtype: DType) -> str:
     return code.module.workgroup_array("stage", f"vec4<{register(dtype)}>", 16, config.vectors)
 
 
-def _stage(code: Code, config: GemvConfig, start: Size, depth: Size, term: Callable[[Size], Expr]) -> None:
-    """Copies a step's terms of the row. Loaded directly, each member's would come from another cache line."""
-    dtype = term(0).dtype
+def _stage(
+    code: Code, config: GemvConfig, start: Size, depth: Size, term: Callable[[int, Size], Expr]
+) -> None:
+    """Copies a step's terms of the rows. Loaded directly, each member's would be in another cache line."""
+    dtype = term(0, 0).dtype
     stage = _stage_array(code, config, dtype)
     threads = config.teams.threads
     quads = config.run // 4
     count = config.teams.size * config.runs * quads
     stores = []
-    for done in range(0, count, threads):
+    for m, done in itertools.product(range(config.rows), range(0, count, threads)):
         slot = (sym.index("thread", threads) + done) % count
         first = sym.min(start // 4 + slot, depth // 4 - 1) * 4
-        values = ", ".join(code.values([term(first + n) for n in range(4)]))
-        stores.append(f"{stage}[{code.index(slot + slot // quads)}] = vec4<{register(dtype)}>({values});")
+        values = ", ".join(code.values([term(m, first + n) for n in range(4)]))
+        place = code.index(m * config.vectors // config.rows + slot + slot // quads)
+        stores.append(f"{stage}[{place}] = vec4<{register(dtype)}>({values});")
     for store in stores:
         code.line(store if count >= threads else f"if (thread < {count}) {{ {store} }}")
     code.barrier()
 
 
-def _staged(code: Code, config: GemvConfig, run: int, dtype: DType) -> Sequence[Expr]:
+def _staged(code: Code, config: GemvConfig, run: int, row: int, part: range, dtype: DType) -> Sequence[Expr]:
     stage = _stage_array(code, config, dtype)
-    quads = config.run // 4
-    first = f"(member + {run * config.teams.size}) * {quads + 1}"
-    names = [code.let(f"{stage}[{first} + {n}]") for n in range(quads)]
+    first = f"(member + {(row * config.runs + run) * config.teams.size}) * {config.run // 4 + 1}"
+    names = [code.let(f"{stage}[{first} + {k // 4}]") for k in part[::4]]
     return [variable(f"{name}.{lane}", dtype) for name in names for lane in "xyzw"]
