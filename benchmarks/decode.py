@@ -20,14 +20,16 @@ class Model(NamedTuple):
     title: str
     positions: list[int]
     prefill: int
+    # Each has a prompt of as many tokens as it decodes.
+    sequences: int = 0
 
 
 MODELS = {
-    "1b": Model("Llama 3.2 1B", [512, 8000], 512),
+    "1b": Model("Llama 3.2 1B", [512, 8000], 512, 32),
     "8b": Model("Llama 3.1 8B", [512], 512),
     "experts": Model("Qwen3-30B-A3B, 12 layers", [512], 512),
 }
-SMALL = Model("", [16], 16)
+SMALL = Model("", [16], 16, 3)
 
 
 def files(name: str, small: bool) -> tuple[File, File]:
@@ -43,16 +45,37 @@ def ours(
     import etwgpu
     from etwgpu import profiler
     from etwgpu.llm.decoder import Decoder, Sampling
+    from etwgpu.llm.engine.sequence import Sequence
 
     drivers.use(driver)
     ids, expected = check
     found = {}
-    with etwgpu.load(path) as program:
-        program(ids[None, :-1].astype(np.int64), np.arange(len(ids) - 1))
-        logits = program(ids[None, -1:].astype(np.int64), np.array([len(ids) - 1]))[0]
-        found["error"] = common.verified(logits, expected, TOLERANCE)
-        decoder = Decoder(program)
-        prompt = np.random.default_rng(0).integers(len(logits), size=max(model.positions)).tolist()
+    with etwgpu.load(path, lazy=True) as program:
+        decoder = Decoder(program, 32, 1 << 30)
+        engine = decoder.engine
+        random = np.random.default_rng(0)
+        prompt = random.integers(engine.vocabulary, size=max(model.positions)).tolist()
+
+        def error() -> float:
+            """Of the highest logits, where the last token is decoded after a prefill of the others."""
+            list(decoder.generate(ids[:-1], Sampling(), 1))
+            (token,) = engine.stream(Sequence(ids.tolist(), Sampling(logprobs=20), 1))
+            tokens, logprobs = zip(*token.likeliest)
+            logits = np.array(logprobs) + np.logaddexp.reduce(expected)
+            return common.verified(logits, expected[list(tokens)], TOLERANCE)
+
+        def batch() -> float:
+            """While all decode. The first begin while the prompts of the others are read."""
+            prompts = random.integers(engine.vocabulary, size=(model.sequences, steps)).tolist()
+            sequences = [Sequence(prompt, max_tokens=steps + model.sequences + 2) for prompt in prompts]
+            for sequence in sequences:
+                engine.submit(sequence)
+            engine.run_until(lambda: sequences[-1].speed.tokens > 1)
+            began, before = time.perf_counter(), sum(sequence.speed.tokens for sequence in sequences)
+            engine.run_until(lambda: sequences[0].is_over)
+            seconds, after = time.perf_counter() - began, sum(sequence.speed.tokens for sequence in sequences)
+            engine.run_until(lambda: engine.is_idle)
+            return (after - before) / seconds
 
         def prefill() -> float:
             decoder.forget()
@@ -65,9 +88,12 @@ def ours(
             ]
             return steps / (moments[-1] - moments[0])
 
+        found["error"] = error()
         found["prefill"] = max(prefill() for _ in range(2 * repeats))
         for position in model.positions:
             found[f"decode {position}"] = max(decode(position) for _ in range(repeats))
+        if model.sequences:
+            found[f"{model.sequences} sequences"] = max(batch() for _ in range(repeats))
         found["bandwidth"] = profiler.ceilings(program.device).bytes_per_second
     return found
 
@@ -91,6 +117,8 @@ def main() -> None:
         source, program = (file.path for file in files(name, args.small))
         check = llama_cpp.logits(source, TEXT)
         peer = llama_cpp.rates(source, model.prefill, model.positions, steps, repeats)
+        if count := model.sequences:
+            peer[f"{count} sequences"] = llama_cpp.batch_rate(source, count, steps, steps, repeats)
         own = [common.in_new_process(ours, program, each, model, steps, repeats, check) for each in installed]
         common.note(f"{name}: llama.cpp {peer}, ours {own}")
         for test, rate in peer.items():

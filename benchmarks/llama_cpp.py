@@ -48,3 +48,12 @@ def rates(model: Path, prefill: int, positions: list[int], steps: int, repeats: 
         name = "prefill" if test["n_prompt"] else f"decode {test['n_depth']}"
         best[name] = max(best.get(name, 0), *test["samples_ts"])
     return best
+
+
+def batch_rate(model: Path, sequences: int, prompt: int, steps: int, repeats: int) -> float:
+    """The best total tokens/s in decoding."""
+    sizes = ("-c", sequences * (prompt + steps + 256), "-npp", prompt, "-ntg", steps)
+    counts = ("-npl", ",".join([str(sequences)] * repeats))
+    options = ("-m", model, *ON_GPU, *sizes, *counts, "--output-format", "jsonl")
+    printed = "".join(run("llama-batched-bench", *options, "-fa", flash) for flash in ("on", "off"))
+    return float(max(json.loads(line)["speed_tg"] for line in printed.splitlines() if line.startswith("{")))

@@ -17,11 +17,16 @@ ORIGIN = "etwgpu.json"
 # Constant methods. ExecuTorch's own exports have the first two too.
 CONTEXT = "get_max_context_len"
 END_TOKENS = "get_eos_ids"
-# A sequence of more tokens than the first gives goes through the second, from its start.
+# A sequence of more tokens than this gives goes, from its start, through the methods that end in `LONG`.
 SHORT_CONTEXT = "get_short_context_len"
-LONG_FORWARD = "forward_long"
+LONG = "_long"
 
-# A state whose name starts with this sums up all tokens so far, so it cannot be rewound.
+# The method for several sequences over a paged cache. docs/format.md has its arguments.
+STEP = "step"
+MAX_SEQUENCES = 256
+
+# A state whose name starts with this sums up all tokens so far, so it cannot be rewound. It has a row for
+# each sequence. Any other state of `STEP` has a slot for each token, along its second dimension.
 RECURRENT = "recurrent."
 
 DEFAULT_CONTEXT = 2048

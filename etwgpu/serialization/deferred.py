@@ -26,12 +26,14 @@ class BlobNodes(Sequence[Node]):
         return self._decode()[index]
 
     def __add__(self, others: Sequence[Node]) -> "BlobNodes":
-        added = list(others)
-        digest = hashlib.sha256(f"{self.digest}{added!r}".encode()).hexdigest()
-        return BlobNodes(digest, lambda: [*self, *added])
+        return self._between([], list(others))
 
-    def __radd__(self, others: Sequence[Node]) -> list[Node]:
-        return [*others, *self]
+    def __radd__(self, others: Sequence[Node]) -> "BlobNodes":
+        return self._between(list(others), [])
+
+    def _between(self, before: list[Node], after: list[Node]) -> "BlobNodes":
+        digest = hashlib.sha256(repr((before, self.digest, after)).encode()).hexdigest()
+        return BlobNodes(digest, lambda: [*before, *self, *after])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sequence) and list(self) == list(other)

@@ -14,17 +14,20 @@ def generalized(
 ) -> Graph:
     """The first of `graphs`, with each integer that varies as a linear function of `variables`.
 
-    `points` has their values in each recording. Point `n + 1` differs from the first only in variable `n`,
-    which gives the slopes, and the further ones check them. They should include the ends of the range: a
-    branch on a size, or a minimum, then shows as a difference. `writer` has the nodes of the variables.
+    `points` has their values in each recording. Point `n + 1` differs from the first in variable `n` and in
+    no later one, which gives the slopes, and the further ones check them. They should include the ends of the
+    range: a branch on a size, or a minimum, then shows as a difference. `writer` has the nodes of the
+    variables.
     """
     first = graphs[0]
     made: dict[tuple[int, ...], Ref] = {}
 
     def size(values: Sequence[int], node: Node) -> Ref:
-        slopes = [
-            (values[n + 1] - values[0]) // (points[n + 1][n] - points[0][n]) for n in range(len(variables))
-        ]
+        slopes: list[int] = []
+        for n in range(len(variables)):
+            moves = [there - here for there, here in zip(points[n + 1], points[0])]
+            explained = sum(slope * move for slope, move in zip(slopes, moves))
+            slopes.append((values[n + 1] - values[0] - explained) // moves[n])
         rests = {value - sum(s * x for s, x in zip(slopes, point)) for value, point in zip(values, points)}
         if len(rests) > 1:
             raise _differs(node)

@@ -1,6 +1,6 @@
 """transformers' cache classes, over the states of a recording."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,18 +21,52 @@ _HYBRID = (
 
 @dataclass
 class Call:
-    """`length` tokens from position `first` on.
+    """What the cache layers need of a call.
 
-    With `known_first`, the model sees that position as a number, and only the keys so far, as with
-    transformers' dynamic cache. Otherwise it sees the whole cache, and masks what is yet to come.
+    Attributes:
+        past: How many keys come before those of this call, padding included.
+        slots: `[sequences, keys]`, with the place of each key in the cache. The new ones come last. Without
+            it there is one sequence, whose keys lie in their order.
+        rows: `[sequences, 2]`, with the row of the recurrent states that each reads, and the one it writes.
     """
 
     recorder: Recorder
     context: int
     dtype: torch.dtype
-    length: int
-    first: torch.Tensor
-    known_first: int | None
+    positions: torch.Tensor
+    past: torch.Tensor | int
+    slots: torch.Tensor | None
+    rows: torch.Tensor
+    _recalled: list[tuple[torch.Tensor, torch.Tensor]] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return self.positions.shape[1]
+
+    @property
+    def keys(self) -> int:
+        return int(self.past) + self.length if self.slots is None else self.slots.shape[1]
+
+    def stored(self, name: str, new: torch.Tensor) -> torch.Tensor:
+        """Adds keys or values to a cache, and gives all that the sequences have there."""
+        _, heads, _, width = new.shape
+        cache = self.recorder.state(name, (heads, self.context, width), self.dtype)
+        places = self.positions if self.slots is None else self.slots[:, -self.length :]
+        cache.index_copy_(1, places.flatten(), new.transpose(0, 1).flatten(1, 2).to(self.dtype))
+        seen = cache[None, :, : self.keys] if self.slots is None else cache[:, self.slots].transpose(0, 1)
+        return seen.to(new.dtype)
+
+    def recalled(self, name: str, like: torch.Tensor) -> torch.Tensor:
+        """The sequences' rows of a recurrent state, for the model to change. Position 0 has zeros."""
+        state = self.recorder.state(RECURRENT + name, like.shape, like.dtype)
+        is_new = (self.positions[:, 0] == 0).view(-1, *[1] * (like.dim() - 1))
+        own = torch.where(is_new, 0, state[self.rows[:, 0]])
+        self._recalled.append((state, own))
+        return own
+
+    def remember(self) -> None:
+        for state, own in self._recalled:
+            state.index_copy_(0, self.rows[:, 1], own)
 
 
 class _Keys(cache_utils.StaticLayer):  # type: ignore[misc]
@@ -48,26 +82,15 @@ class _Keys(cache_utils.StaticLayer):  # type: ignore[misc]
         if self.is_written or keys.shape[2] != self.call.length:
             raise Unsupported("it does not add one key for each token to its cache")
         self.is_written = self.is_initialized = True
-        self.keys = self._stored("key_cache", keys)
-        self.values = self._stored("value_cache", values)
+        self.keys = self.call.stored(f"key_cache_{self.number}", keys)
+        self.values = self.call.stored(f"value_cache_{self.number}", values)
         return self.keys, self.values
 
     def get_seq_length(self) -> Any:
-        first = self.call.first if self.call.known_first is None else self.call.known_first
-        return first + self.call.length if self.is_written else first
+        return self.call.past + self.call.length if self.is_written else self.call.past
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
-        known = self.call.known_first
-        return self.call.context if known is None else known + query_length, 0
-
-    def _stored(self, name: str, new: torch.Tensor) -> torch.Tensor:
-        call = self.call
-        batch, heads, _, width = new.shape
-        cache = call.recorder.state(f"{name}_{self.number}", (batch, heads, call.context, width), call.dtype)
-        cache.index_copy_(2, torch.arange(call.length) + call.first, new.to(call.dtype))
-        if call.known_first is not None:
-            cache = cache.narrow(2, 0, call.known_first + call.length)
-        return cache.to(new.dtype)
+        return self.call.keys, 0
 
 
 class _Hybrid(_Keys, cache_utils.LinearAttentionLayer):  # type: ignore[misc]
@@ -90,12 +113,10 @@ def cache_of(config: Any, call: Call, carried: Carried) -> Any:
             raise Unsupported(f"its cache has a {type(layer).__name__}")
     for (number, attribute, index), like in carried.items():
         layer = cache.layers[number]
-        state = call.recorder.state(f"{RECURRENT}{number}.{attribute}.{index}", like.shape, like.dtype)
-        # Position 0 starts a new sequence.
-        getattr(layer, attribute)[index] = state.copy_(torch.where(call.first == 0, 0, state))
+        getattr(layer, attribute)[index] = call.recalled(f"{number}.{attribute}.{index}", like)
         getattr(layer, f"is_{attribute}_initialized")[index] = True
         layer.has_previous_state[index] = True
-        layer.cumulative_length_linear = call.first.clone()
+        layer.cumulative_length_linear = torch.zeros((), dtype=torch.int64) + call.past
         if attribute == "conv_states":
             layer.conv_kernel_size[index] = like.shape[-1]
     return cache
@@ -103,6 +124,10 @@ def cache_of(config: Any, call: Call, carried: Carried) -> Any:
 
 def has_linear_layers(config: Any) -> bool:
     return any(map(_is_linear, cache_utils.StaticCache(config, 1).layers))
+
+
+def has_keys(cache: Any) -> bool:
+    return any(isinstance(layer, _Keys) for layer in cache.layers)
 
 
 def carried_by(cache: Any) -> Carried:

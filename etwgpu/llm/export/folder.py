@@ -11,7 +11,7 @@ from etwgpu.errors import ExportError
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import TensorType
 from etwgpu.llm import layout
-from etwgpu.llm.export import architecture, forward, naming
+from etwgpu.llm.export import architecture, forward, naming, paged
 from etwgpu.llm.export.checkpoint import Checkpoint, Pretrained
 from etwgpu.llm.export.weights import Weights
 from etwgpu.llm.recipe import Recipe
@@ -27,22 +27,25 @@ def export(
     model = _skeleton(checkpoint, checkpoint.config)
     context = _context(checkpoint.config, recipe.context)
     constants: dict[str, int | list[int]] = {layout.CONTEXT: context}
-    recorded = {"forward": forward.record(model, context, recipe.precision)}
+    # By the suffix of their methods' names.
+    recorded = {"": forward.record(model, context, recipe.precision)}
     if (long := architecture.long_context(checkpoint.config)) and long[0] < context:
         constants[layout.SHORT_CONTEXT] = long[0]
-        recorded[layout.LONG_FORWARD] = forward.record(
-            _skeleton(checkpoint, long[1]), context, recipe.precision
-        )
+        recorded[layout.LONG] = forward.record(_skeleton(checkpoint, long[1]), context, recipe.precision)
 
     found = checkpoint.weights(model)
     # Of tied weights, a checkpoint may have any one.
     found = {own: found[name] for name, own in naming.weight_names(model).items() if name in found} | found
-    vocabulary = recorded["forward"].vocabulary
+    vocabulary = recorded[""].vocabulary
     weights = Weights(found, recipe.source, recipe.quantize, vocabulary)
-    logits = TensorType(DType.float32, (1, vocabulary))
-    methods = {
-        name: pte_writer.Delegated(weights.bind(r.graph, r.data), logits) for name, r in recorded.items()
-    }
+    methods = {}
+    for suffix, each in recorded.items():
+        graph = weights.bind(each.graph, each.data)
+        for name, method in (paged.methods(graph, context) if each.is_paged else {"forward": graph}).items():
+            tokens = method.inputs[0].type
+            assert isinstance(tokens, TensorType)
+            logits = TensorType(DType.float32, (tokens.shape[0], vocabulary))
+            methods[name + suffix] = pte_writer.Delegated(method, logits)
 
     tokenizer = checkpoint.tokenizer()
     own_end = None if tokenizer is None else tokenizer.eos_token_id

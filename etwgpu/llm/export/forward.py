@@ -1,7 +1,8 @@
-"""The graph of `forward(input_ids, cache_position)`, which gives the last position's logits."""
+"""Records a call of a model with its cache, which gives each sequence's last logits."""
 
 import contextlib
 import inspect
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,26 +19,19 @@ from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import Graph, Node, Ref, TensorType
 from etwgpu.ir.graph_edits import NodeWriter
 from etwgpu.llm import layout
-from etwgpu.llm.export import caches
+from etwgpu.llm.export import caches, paged
 
 _USUAL_LENGTH = 64
 
 
-class _Form(NamedTuple):
-    """How the model is called."""
-
-    # Whether it takes several tokens at once.
-    chunked: bool
-    # Whether it sees only the keys so far. The GPU's position must then be read back at each call.
-    trimmed: bool = False
-    # Whether it gets a padding mask, which hides nothing.
-    masked: bool = False
-
-
 class Recorded(NamedTuple):
-    """The keys of the graph's constants are names of the model's weights, or those of `data`."""
+    """The keys of the graph's constants are names of the model's weights, or those of `data`.
+
+    A graph that `is_paged` has the inputs of `paged.INPUTS`. Any other is the method `forward`.
+    """
 
     graph: Graph
+    is_paged: bool
     data: dict[str, bytes]
     vocabulary: int
 
@@ -47,11 +41,11 @@ def record(model: Any, context: int, precision: str) -> Recorded:
     calls = _Calls(model, context, torch.float16 if precision == "f16" else torch.float32)
     try:
         with torch.inference_mode(), _compiling_state_context():
-            graph = calls.best_graph()
+            graph, is_paged = calls.best_graph()
     except Exception as error:
         reason = error if isinstance(error, Unsupported) else f"its code fails with a cache ({error!r})"
         raise ExportError(f"{model.config.model_type} cannot generate text here: {reason}.") from error
-    return Recorded(replace(graph, precision=precision), calls.memory.data, calls.vocabulary)
+    return Recorded(replace(graph, precision=precision), is_paged, calls.memory.data, calls.vocabulary)
 
 
 class _Calls:
@@ -67,84 +61,116 @@ class _Calls:
             self.parameters.discard("position_ids")
         self.carried: caches.Carried = {}
 
-    def best_graph(self) -> Graph:
+    def best_graph(self) -> tuple[Graph, bool]:
         if caches.has_linear_layers(self.model.config):
-            self.carried = caches.carried_by(self._record(_Form(False), 1, 0)[1])
-        *earlier, last = self._forms()
-        for form in earlier:
-            with contextlib.suppress(Exception):
-                return self._graph(form)
-        return self._graph(last)
-
-    def _forms(self) -> list[_Form]:
+            self.carried = caches.carried_by(self._record_alone(1, 0)[1])
         # Over several tokens, transformers' recurrences are Python loops, and some ignore the state so far.
         recurs = any(attribute == "recurrent_states" for _, attribute, _ in self.carried)
-        # Attention of a model's own may take the last key for that of the last query.
+        chunks = [1] if recurs else [min(layout.MAX_CHUNK, self.context - 1), 1]
+        # Attention of a model's own may ignore the padding.
         follows_mask = self.model._can_compile_fullgraph or self.model._supports_attention_backend
-        forms = []
-        for chunked in (False,) if recurs else (True, False):
-            if follows_mask or recurs:
-                forms += [_Form(chunked), _Form(chunked, masked=True)]
-            forms.append(_Form(chunked, trimmed=True))
-        return forms
+        forms = [self._paged, self._alone] if follows_mask or recurs else [self._alone]
+        *earlier, (last_chunk, last) = itertools.product(chunks, forms)
+        for chunk, form in earlier:
+            with contextlib.suppress(Exception):
+                return form(chunk), form == self._paged
+        return last(last_chunk), False
 
-    def _graph(self, form: _Form) -> Graph:
-        most = min(layout.MAX_CHUNK, self.context - 1) if form.chunked else 1
-        points = self._points(form, most)
-        graphs = [self._record(form, length, first)[0] for length, first in points]
-        if not graphs[0].states:
-            raise Unsupported("it does not use transformers' cache")
+    def _paged(self, chunk: int) -> Graph:
+        """Several sequences, padded on the left to one count of keys, as transformers itself batches them."""
+        # Of sequences, tokens and keys. Not sizes of one, for which code has shortcuts.
+        least, middle = min(chunk, 2), chunk // 2 | 1
+        points = [(2, least, self.context), (layout.MAX_SEQUENCES, least, self.context), (2, least, 3)]
+        points += [(2, chunk, self.context)] if chunk > 1 else []
+        points.append((13, middle, (middle + self.context) // 2 + 1))
+        graphs = [self._record_paged(*point) for point in points]
+        paged.require_indifference_to_padding(graphs[0])
         writer = NodeWriter(graphs[0])
-        tokens, positions = graphs[0].inputs
-        variables = {}
-        if form.chunked:
-            variables[0] = writer.add("aten.sym_size.int", Ref(tokens.id), 1)
-        if form.trimmed:
-            variables[1] = _first_position(writer, Ref(positions.id), self.context - 1)
-        values = [[point[n] for n in variables] for point in points]
-        graph = generalized(graphs, values, list(variables.values()), writer)
-        length = sym.symbol("length", 1, most, min(_USUAL_LENGTH, most)) if form.chunked else 1
-        inputs = [
-            replace(tokens, type=TensorType(DType.int64, (1, length))),
-            replace(positions, type=TensorType(DType.int64, (length,))),
-        ]
-        return replace(graph, inputs=inputs)
+        tokens, _, slots, *_ = (Ref(spec.id) for spec in graphs[0].inputs)
+        count, length, keys = (
+            writer.add("aten.sym_size.int", *x) for x in ((tokens, 0), (tokens, 1), (slots, 1))
+        )
+        variables = [count, keys]
+        if chunk > 1:
+            # The product is zero at all points but the last.
+            variables += [
+                length,
+                writer.add("mul", writer.add("sub", count, 2), writer.add("sub", length, 2)),
+            ]
+        values = [(b, k, n, (b - 2) * (n - 2))[: len(variables)] for b, n, k in points]
+        return _taking(generalized(graphs, values, variables, writer), chunk)
 
-    def _points(self, form: _Form, most: int) -> list[tuple[int, int]]:
-        """The lengths and first positions to record. Not sizes of one, for which code has shortcuts."""
-        middle = most // 2 | 1
+    def _alone(self, chunk: int) -> Graph:
+        """One sequence, which sees only its keys so far. The position must be read back at each call."""
+        middle = chunk // 2 | 1
         last = self.context - 3
-        if form.chunked and form.trimmed:
-            return [(2, 0), (most, 0), (2, last), (middle, (last - middle) // 3 + 1)]
-        if form.chunked:
-            return [(2, 0), (most, 0), (middle, 0)]
-        # A second call shows whether the first has left anything behind.
-        return [(1, 1), (1, last + 1), (1, last // 2 + 1)] if form.trimmed else [(1, 0), (1, 0)]
+        # Of tokens, and the first position.
+        points = [(1, 1), (1, last + 1), (1, last // 2 + 1)]
+        if chunk > 1:
+            points = [(2, 0), (2, last), (chunk, 0), (middle, (last - middle) // 3 + 1)]
+        graphs = [self._record_alone(*point)[0] for point in points]
+        writer = NodeWriter(graphs[0])
+        tokens, positions = (Ref(spec.id) for spec in graphs[0].inputs)
+        variables = [_first_position(writer, positions, self.context - 1)]
+        if chunk > 1:
+            variables.append(writer.add("aten.sym_size.int", tokens, 1))
+        values = [(first, length)[: len(variables)] for length, first in points]
+        return _taking(generalized(graphs, values, variables, writer), chunk)
 
-    def _record(self, form: _Form, length: int, first: int) -> tuple[Graph, Any]:
+    def _record_paged(self, count: int, length: int, keys: int) -> Graph:
+        recorder = Recorder(self.memory)
+        shapes = ((count, length), (count, length), (count, keys), (count, keys), (), (count, 2))
+        with _watched(self.model, recorder), recorder:
+            tokens, positions, slots, mask, past, rows = (
+                recorder.input(name, shape, torch.int64)
+                for name, shape in zip(paged.INPUTS, shapes, strict=True)
+            )
+            call = caches.Call(recorder, self.context, self.dtype, positions, past, slots, rows)
+            logits, _ = self._logits(call, tokens, mask)
+        return recorder.finish(logits)
+
+    def _record_alone(self, length: int, first: int) -> tuple[Graph, Any]:
         recorder = Recorder(self.memory)
         with _watched(self.model, recorder), recorder:
             tokens = recorder.input("input_ids", (1, length), torch.int64)
-            start = recorder.input("cache_position", (length,), torch.int64)[0]
-            call = caches.Call(
-                recorder, self.context, self.dtype, length, start, first if form.trimmed else None
-            )
-            cache = caches.cache_of(self.model.config, call, self.carried)
-            held = caches.carried_by(cache)
-            optional = {
-                "position_ids": (torch.arange(length) + start)[None],
-                "logits_to_keep": 1,
-                "cache" if "cache" in self.parameters else "past_key_values": cache,
-            }
-            if form.masked or form.trimmed:
-                keys = first + length if form.trimmed else self.context
-                optional["attention_mask"] = torch.ones(1, keys, dtype=torch.int64)
-            given = {name: value for name, value in optional.items() if name in self.parameters}
-            logits = self.model(input_ids=tokens, use_cache=True, return_dict=True, **given).logits[:, -1]
-            if held and any(held.get(key) is not x for key, x in caches.carried_by(cache).items()):
-                raise Unsupported("it replaces the tensors of its cache")
-        self.vocabulary = logits.shape[-1]
+            positions = (torch.arange(length) + recorder.input("cache_position", (length,), torch.int64)[0])[
+                None
+            ]
+            rows = torch.zeros(1, 2, dtype=torch.int64)
+            call = caches.Call(recorder, self.context, self.dtype, positions, first, None, rows)
+            logits, cache = self._logits(call, tokens, torch.ones(1, first + length, dtype=torch.int64))
         return recorder.finish(logits), cache
+
+    def _logits(
+        self, call: caches.Call, tokens: torch.Tensor, mask: torch.Tensor
+    ) -> tuple[torch.Tensor, Any]:
+        cache = caches.cache_of(self.model.config, call, self.carried)
+        held = caches.carried_by(cache)
+        optional = {
+            "position_ids": call.positions,
+            # Padding only ever lies among the earlier keys.
+            "attention_mask": mask if caches.has_keys(cache) else None,
+            "logits_to_keep": 1,
+            "cache" if "cache" in self.parameters else "past_key_values": cache,
+        }
+        given = {name: value for name, value in optional.items() if name in self.parameters}
+        logits = self.model(input_ids=tokens, use_cache=True, return_dict=True, **given).logits[:, -1]
+        if held and any(held.get(key) is not x for key, x in caches.carried_by(cache).items()):
+            raise Unsupported("it replaces the tensors of its cache")
+        call.remember()
+        self.vocabulary = logits.shape[-1]
+        return logits, cache
+
+
+def _taking(graph: Graph, chunk: int) -> Graph:
+    """Its first two inputs get the types that `forward` has."""
+    if not graph.states:
+        raise Unsupported("it does not use transformers' cache")
+    length = sym.symbol("length", 1, chunk, min(_USUAL_LENGTH, chunk)) if chunk > 1 else 1
+    tokens, positions, *others = graph.inputs
+    tokens = replace(tokens, type=TensorType(DType.int64, (1, length)))
+    positions = replace(positions, type=TensorType(DType.int64, (length,)))
+    return replace(graph, inputs=[tokens, positions, *others])
 
 
 def _first_position(writer: NodeWriter, positions: Ref, most: int) -> Ref:

@@ -14,12 +14,12 @@ from etwgpu.ops.aten.sort import sort
 from etwgpu.ops.registry import lowers
 
 SEED = State((), I64, SEED_KEY, SEED_KEY)
-_GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 _DIGITS = {DType.float16: 11, DType.bfloat16: 8}
 
 
 def next_seed() -> Tensor:
-    return (SEED + _GOLDEN).call("scramble")
+    return (SEED + GOLDEN).call("scramble")
 
 
 def words(shape: list[Size]) -> Tensor:
@@ -28,7 +28,7 @@ def words(shape: list[Size]) -> Tensor:
     lowering.draws += 1
     stream: Tensor = (SEED ^ lowering.draws).call("scramble").materialized()
     places = build(shape, lambda *index: expr.of(shapes.flatten(index, shape), I64))
-    return (stream + places * _GOLDEN).call("scramble")
+    return (stream + places * GOLDEN).call("scramble")
 
 
 @lowers("aten.rand.default")

@@ -17,7 +17,7 @@ WAYS = (128, 16, 16, 16)
 FEW = 16
 
 
-def _key(x: Expr) -> Expr:
+def order_key(x: Expr) -> Expr:
     """An int32 that orders like `x`, with NaN last and both zeros equal."""
     if kind(x.dtype) < 2:
         return x.to(I32)
@@ -90,7 +90,7 @@ def topk(
         by_low = _order((wide - 2**31).to(I32), length)
         order = gather(by_low, 1, _order((gather(wide, 1, by_low) >> 32).to(I32), k))
     else:
-        order = _order(pointwise(_key, rows) ^ flip, k)
+        order = _order(pointwise(order_key, rows) ^ flip, k)
     values, places = (t.reshape(*batch, k).movedim(-1, dim) for t in (gather(rows, 1, order), order.to(I64)))
     return (values, places) if x.rank else (values.reshape(), places.reshape())
 

@@ -1,0 +1,1 @@
+"""Continuous batching. `scheduler` and `caches` are the policy, and know no GPU."""

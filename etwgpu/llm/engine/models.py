@@ -1,0 +1,207 @@
+"""The two forms of a language model's file, and what each needs for a step."""
+
+import abc
+import itertools
+import weakref
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from etwgpu.errors import Unsupported
+from etwgpu.ir import sym
+from etwgpu.ir.dtype import DType
+from etwgpu.ir.graph import Graph, StateSpec, TensorType
+from etwgpu.llm import layout
+from etwgpu.llm.engine import graphs
+from etwgpu.llm.engine.caches import Cache, PagedCache, SingleCache
+from etwgpu.llm.engine.scheduler import Limits, Step
+from etwgpu.llm.engine.sequence import Sequence
+from etwgpu.runtime.graphs.runner import GraphRunner
+from etwgpu.runtime.program import Program
+from etwgpu.serialization.checks import nbytes
+
+Array: TypeAlias = NDArray[Any]
+
+# Fewer tokens of a prompt go one at a time, so the plan for prompts needs no kernels for few rows.
+LEAST_CHUNK = 5
+# Keys are padded to a multiple of this, so that a step's sizes seldom change.
+KEY_BUCKET = 256
+_USUAL_BATCH = 8
+_USUAL_CHUNK = 64
+_USUAL_KEYS = 512
+_SUFFIXES = ("", layout.LONG)
+# Each engine of a program has states of its own.
+_numbers: weakref.WeakKeyDictionary[Program, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+def model_of(program: Program, sequences: int, cache_bytes: int) -> "Model":
+    context = _context(program)
+    has_long = layout.SHORT_CONTEXT in program.method_names
+    short_context = int(program.method(layout.SHORT_CONTEXT)()) if has_long else context
+    if all(layout.STEP + suffix in program.method_names for suffix in _SUFFIXES[: 1 + has_long]):
+        return PagedModel(program, context, short_context, sequences, cache_bytes)
+    return SingleModel(program, context, short_context)
+
+
+class Model(abc.ABC):
+    cache: Cache
+    # What it has run so far.
+    runners: dict[Hashable, GraphRunner]
+
+    def __init__(self, program: Program, limits: Limits) -> None:
+        self.program = program
+        self.limits = limits
+        code = program.method().code
+        number = next(_numbers.setdefault(program, itertools.count()))
+        vocabulary = code.slots[code.outputs[-1]].type.shape[-1]
+        self.board = graphs.Board(f"engine{number}.", limits.sequences, vocabulary)
+        self.runners = {}
+
+    def is_ready_for(self, step: Step) -> bool:
+        return self._variant(step) in self.runners
+
+    def runner(self, step: Step) -> GraphRunner:
+        if (variant := self._variant(step)) not in self.runners:
+            runner = self.program.extra_executable(self._graph(step))
+            runner.prepare()
+            self.runners[variant] = runner
+        return self.runners[variant]
+
+    @abc.abstractmethod
+    def inputs(self, step: Step) -> list[Array]:
+        """The model's own."""
+
+    @abc.abstractmethod
+    def _variant(self, step: Step) -> Hashable:
+        """Equal for the steps that one graph serves."""
+
+    @abc.abstractmethod
+    def _graph(self, step: Step) -> Graph: ...
+
+
+class SingleModel(Model):
+    """A `forward(tokens, positions)` that returns logits and keeps its cache in buffers.
+
+    Positions come from here. So a row of the cache past the known tokens is never read before it is
+    written again, and a step that was submitted in vain does no harm.
+    """
+
+    def __init__(self, program: Program, context: int, short_context: int) -> None:
+        graph = program.method().sole_executable.graph
+        self._kinds = _tensor_types(graph)
+        self._tokens_at = 0 if len(self._kinds[0].shape) == 2 else 1
+        length = self._kinds[self._tokens_at].shape[1]
+        if sym.low(length) > 1:
+            raise Unsupported(
+                f"This file takes at least {sym.low(length)} tokens a call; export it to take one."
+            )
+        super().__init__(
+            program, Limits(context, short_context, 1, 1, min(sym.high(length), layout.MAX_CHUNK))
+        )
+        self.cache = SingleCache(rewinds=not any(map(_is_recurrent, graph.states)))
+
+    def inputs(self, step: Step) -> list[Array]:
+        (sequence,) = step.sequences
+        tokens, positions = self._kinds[self._tokens_at], self._kinds[1 - self._tokens_at]
+        count = 1 if positions.shape == (1,) else step.length
+        inputs: list[Array] = [np.arange(sequence.fed, sequence.fed + count, dtype=positions.dtype.numpy)]
+        inputs.insert(self._tokens_at, np.array([_tokens(sequence, step.length)], tokens.dtype.numpy))
+        return inputs
+
+    def _variant(self, step: Step) -> Hashable:
+        return step.kind
+
+    def _graph(self, step: Step) -> Graph:
+        method = self.program.method("forward" + layout.LONG if step.kind else None)
+        return graphs.model_step(self.board, method.sole_executable.graph, self._tokens_at, self._kinds, {})
+
+
+class PagedModel(Model):
+    """The method `step`, with a plan each for a piece of a prompt, for one token, and for a batch.
+
+    The cache takes about `cache_bytes`, but at least what one sequence needs, and at most what all can use.
+    """
+
+    cache: PagedCache
+
+    def __init__(
+        self, program: Program, context: int, short_context: int, sequences: int, cache_bytes: int
+    ) -> None:
+        graph = program.method(layout.STEP).sole_executable.graph
+        row_bytes = sum(nbytes(state.type) for state in graph.states if _is_recurrent(state))
+        block_bytes = sum(nbytes(state.type) for state in graph.states if not _is_recurrent(state)) // context
+        rows = 0
+        if row_bytes:
+            # Beside its own, each sequence may leave two that others can start from.
+            rows = max(min(cache_bytes // (2 if block_bytes else 1) // row_bytes, 3 * sequences), 3)
+            sequences = min(sequences, rows - 2)
+        affordable = (cache_bytes - rows * row_bytes) // block_bytes if block_bytes else sequences * context
+        self.cache = PagedCache(max(min(affordable, sequences * context), context), context, rows)
+        chunk = sym.high(_tensor_types(graph)[0].shape[1])
+        super().__init__(
+            program,
+            Limits(context, short_context, sequences, LEAST_CHUNK, chunk if chunk >= LEAST_CHUNK else 1),
+        )
+        self._states = {state.name: self._pooled(state, rows) for state in graph.states}
+
+    def inputs(self, step: Step) -> list[Array]:
+        sequences = step.sequences
+        longest = max(sequence.fed for sequence in sequences) + step.length
+        keys = min(longest + -longest % KEY_BUCKET, self.limits.context)
+        rows = np.array([self.cache.advance_rows(sequence) for sequence in sequences], np.int64)
+        slots = np.empty((len(sequences), keys), np.int64)
+        for padded, sequence in zip(slots, sequences):
+            own = self.cache.slots(sequence)[: sequence.fed + step.length]
+            # Padding gets no weight, but another sequence's NaN would still spread.
+            padded[: keys - len(own)] = ~own[0]
+            padded[keys - len(own) :] = own
+        tokens = np.array([_tokens(sequence, step.length) for sequence in sequences], np.int64)
+        positions = np.array([[sequence.fed] for sequence in sequences]) + np.arange(step.length)
+        return [tokens, positions, slots, rows]
+
+    def _variant(self, step: Step) -> Hashable:
+        return step.kind, len(step.sequences) > 1, step.length > 1
+
+    def _graph(self, step: Step) -> Graph:
+        context, _, sequences, _, chunk = self.limits
+        count = sym.symbol("sequences", 2, sequences, _USUAL_BATCH) if len(step.sequences) > 1 else 1
+        length = sym.symbol("length", LEAST_CHUNK, chunk, _USUAL_CHUNK) if step.length > 1 else 1
+        keys = sym.symbol("keys", min(KEY_BUCKET, context), context, _USUAL_KEYS)
+        kinds = [TensorType(DType.int64, (count, size)) for size in (length, length, keys, 2)]
+        graph = self.program.method(layout.STEP + _SUFFIXES[step.kind]).sole_executable.graph
+        states = {s.name: replace(self._states[s.name], id=s.id, update=s.update) for s in graph.states}
+        return graphs.model_step(self.board, graph, 0, kinds, states)
+
+    def _pooled(self, state: StateSpec, rows: int) -> StateSpec:
+        first, second, *rest = state.type.shape
+        shape = (rows, second, *rest) if _is_recurrent(state) else (first, self.cache.blocks, *rest)
+        return replace(state, name=self.board.prefix + state.name, type=TensorType(state.type.dtype, shape))
+
+
+def _context(program: Program) -> int:
+    graph = program.method().sole_executable.graph
+    caches = [state.type.shape for state in graph.states if len(state.type.shape) == 4]
+    declared = layout.CONTEXT in program.method_names
+    ranks = sorted(len(kind.shape) for kind in _tensor_types(graph))
+    if len(graph.inputs) != 2 or ranks != [1, 2] or not (caches or (declared and graph.states)):
+        raise Unsupported(
+            "This file is no language model: it must take tokens and positions, and keep a cache."
+        )
+    return int(program.method(layout.CONTEXT)() if declared else max(caches[0][1:3]))
+
+
+def _tensor_types(graph: Graph) -> list[TensorType]:
+    return [spec.type for spec in graph.inputs if isinstance(spec.type, TensorType)]
+
+
+def _is_recurrent(state: StateSpec) -> bool:
+    return state.name.startswith(layout.RECURRENT)
+
+
+def _tokens(sequence: Sequence, length: int) -> list[int]:
+    if sequence.pending is not None:
+        return [~sequence.pending]
+    return sequence.tokens[sequence.fed : sequence.fed + length]
