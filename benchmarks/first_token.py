@@ -30,7 +30,7 @@ TRANSFORMERS = """
 import json, sys, transformers
 source, prompt = sys.argv[1:]
 tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32")
+model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32", use_kernels=False)
 chat = [{"role": "user", "content": prompt}]
 given = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
 tokens = model.generate(**given, max_new_tokens=1, do_sample=False)

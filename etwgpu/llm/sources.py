@@ -12,6 +12,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from etwgpu import collector
 from etwgpu.cache import cache_dir
 from etwgpu.errors import Error, needing_torch
 from etwgpu.llm import layout
@@ -62,7 +63,7 @@ def export(
     say: Callable[[str], None],
     check_size: Callable[[int], None] = lambda nbytes: None,
 ) -> None:
-    with filling(folder) as partial:
+    with filling(folder) as partial, collector.paused():
         transformers()
         needing_torch("etwgpu.llm.export.folder", "Exporting a language model").export(
             recipe, partial, say, check_size

@@ -1,7 +1,6 @@
 """Keeps plans on disk, so that a model is planned once."""
 
 import contextlib
-import gc
 import hashlib
 import json
 import os
@@ -12,6 +11,7 @@ from dataclasses import is_dataclass
 from functools import cache
 from typing import Any
 
+from etwgpu import collector
 from etwgpu.cache import cache_dir, load, save
 from etwgpu.ir.graph import Graph
 from etwgpu.ir.size_table import SizeTable
@@ -60,14 +60,8 @@ def cached_plan(
 def make_plan(graph: Graph, data: Data, target: Target, options: Options, ready: Ready | None) -> Plan:
     from etwgpu import planner
 
-    # Planning makes many objects that live on, and the collector would walk them again and again.
-    collecting = gc.isenabled()
-    try:
-        gc.disable()
+    with collector.paused():
         return planner.plan(graph, data, target, options, ready)
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _digests(keys: Iterable[str], data: Data) -> dict[str, str]:

@@ -33,7 +33,7 @@ class Encoding(abc.ABC):
 
     def _floats(self, raw: Array) -> Array:
         if self.stored.format is DType.bfloat16:
-            values = (raw.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+            values = np.left_shift(raw.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
         else:
             assert isinstance(self.stored.format, DType)
             values = raw.view(self.stored.format.numpy).astype(np.float32)

@@ -32,12 +32,16 @@ def _best_grid(groups: Array, top: int) -> tuple[Array, Array]:
     """
     least = np.minimum(groups.min(axis=0), 0)
     span = np.maximum(groups.max(axis=0) - least, _TINY)
-    shifted = (groups - least) / span
-    importance = np.abs(groups) / span
-    importance += importance.mean(axis=0) + 1e-6
-    importance /= importance.sum(axis=0)
+    shifted = groups - least
+    shifted /= span
+    importance = np.abs(groups)
+    usual = importance.mean(axis=0)
+    floor = usual + 1e-6 * span
+    importance += floor
+    importance /= len(groups) * (usual + floor)
     mean = _dot(importance, shifted)
-    centered = (shifted - mean) * importance
+    centered = shifted - mean
+    centered *= importance
     best = np.zeros_like(span)
     scale = np.full_like(span, 1 / top)
     offset = np.zeros_like(span)

@@ -74,6 +74,9 @@ class Weights:
         def encode(encoding: Encoding, read: Reader, rows: Array) -> tuple[Encoding, Array, Planes]:
             return encoding, rows, encoding.encode(read(rows))
 
+        # Once glibc has freed a block this large, it stops giving each chunk's arrays back to the system.
+        # Their page faults would take as long as the arithmetic.
+        np.empty(30 << 20, np.uint8)
         working: deque[Future[tuple[Encoding, Array, Planes]]] = deque()
         for encoding in self._encodings.values():
             stored = encoding.stored
