@@ -1,10 +1,14 @@
 import os
 import re
+import signal
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import openai
 import pytest
 import torch
 from torch.export import Dim
@@ -29,17 +33,50 @@ def test_the_demo_finds_the_sentence_that_answers_the_question():
     assert "0 ops on the CPU" in output
 
 
+@pytest.fixture
+def local_ray(tmp_path):
+    """An environment in which Ray stays on the loopback address."""
+    # Without this file it asks cloud metadata services where it runs.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    local = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+    return local | dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path))
+
+
 @pytest.mark.slow
-def test_ray_data_predicts_every_row_in_order(tmp_path):
+def test_ray_serve_answers_from_two_replicas(chatty, local_ray, tmp_path):
+    def answer(stream):
+        asked = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20, "temperature": 0}
+        got = client.chat.completions.create(model="smol", stream=stream, **asked)
+        if stream:
+            return "".join(chunk.choices[0].delta.content or "" for chunk in got)
+        return got.choices[0].message.content
+
+    with etwgpu.LanguageModel(chatty[0]) as model:
+        model.save(tmp_path / "smol")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    command = [sys.executable, "examples/ray_serve.py", tmp_path / "smol", "--replicas=2", f"--port={port}"]
+    with subprocess.Popen(
+        command, cwd=ROOT, env=os.environ | local_ray, stdout=subprocess.PIPE, text=True
+    ) as ray:
+        try:
+            said = next(line for line in ray.stdout if line.startswith("Serving"))
+            client = openai.OpenAI(base_url=said.split()[-1], api_key="none", max_retries=0)
+            with ThreadPoolExecutor(8) as pool:
+                assert set(pool.map(answer, [False, True] * 8)) == {chatty[1]("<u>Hi<a>", 20)}
+            assert "2 replicas" in said
+        finally:
+            ray.send_signal(signal.SIGINT)
+            ray.communicate()
+
+
+@pytest.mark.slow
+def test_ray_data_predicts_every_row_in_order(local_ray, tmp_path):
     model, x = torch.nn.Sequential(torch.nn.Linear(6, 4), torch.nn.Softmax(1)), torch.randn(101, 6)
     etwgpu.export(model, (x,), dynamic_shapes=[{0: Dim.DYNAMIC}]).save(tmp_path / "model.pte")
     np.save(tmp_path / "x.npy", x)
-    # Ray stays on the loopback address. Without this file it asks cloud metadata services where it runs.
-    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
-    local = {"RAY_ADDRESS": "local", "RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     files = (tmp_path / name for name in ("model.pte", "x.npy", "y.npy"))
-    home = dict.fromkeys(("HOME", "USERPROFILE"), str(tmp_path))
-    python("examples/ray_data.py", *files, "--batch-size", 16, **local, **home)
+    python("examples/ray_data.py", *files, "--batch-size", 16, **local_ray)
     np.testing.assert_allclose(np.load(tmp_path / "y.npy"), model(x).detach(), atol=1e-6)
 
 

@@ -19,6 +19,7 @@ COMMANDS = {
     "profile": "time each dispatch on the GPU, and name the ops behind it",
     "compare": "check a file against PyTorch, saved goldens or its bundled cases",
     "generate": "chat with a language model, or have it answer one prompt",
+    "serve": "serve a language model with OpenAI's API",
     "export": "write a language model to a folder that runs without torch",
     "cache": "list or clear the language models that were exported into the cache",
     "web": "write a static site that runs a file in a browser",

@@ -18,7 +18,7 @@ from etwgpu.llm.text import LanguageModel
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", help="a Hugging Face hub id, a local or exported folder, a GGUF file, or a .pte")
+    model_options(parser)
     add("prompt", nargs="?", help="the user's message")
     add("--max-tokens", type=common.positive, metavar="N", help="the longest answer (default: no limit)")
     add("--temperature", type=float, default=0.0, metavar="T", help="0, the default, is greedy")
@@ -26,17 +26,26 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, default=1.0, metavar="P", help="and among those that make up this share")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
+    add("--stop", action="append", metavar="TEXT", help="end the answer before this; it may be repeated")
+
+
+def model_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a Hugging Face hub id, a local or exported folder, a GGUF file, or a .pte")
     recipe_options(parser)
     add("--tokenizer", metavar="NAME", help="for a .pte that has no tokenizer files beside it")
     common.device_option(parser)
 
 
-def run(args: argparse.Namespace) -> None:
+def open_model(args: argparse.Namespace, **limits: Any) -> LanguageModel:
     options = {name: getattr(args, name) for name in ("precision", "context", "tokenizer", "device")}
+    quantize = None if args.quantize == "none" else args.quantize
     with contextlib.redirect_stdout(sys.stderr):
-        quantize = None if args.quantize == "none" else args.quantize
-        model = LanguageModel(args.model, quantize=quantize, progress=common.note, **options)
-    with model:
+        return LanguageModel(args.model, quantize=quantize, progress=common.note, **options | limits)
+
+
+def run(args: argparse.Namespace) -> None:
+    with open_model(args, max_sequences=1) as model:
         if args.prompt is None:
             _chat(model, args)
         else:
@@ -69,7 +78,7 @@ def _asked() -> str:
 
 
 def _answer(model: LanguageModel, prompt: Any, args: argparse.Namespace, pieces: list[str]) -> None:
-    names = ("raw", "max_tokens", "temperature", "top_k", "top_p", "seed")
+    names = ("raw", "max_tokens", "temperature", "top_k", "top_p", "seed", "stop")
     for piece in model.generate(prompt, **{name: getattr(args, name) for name in names}):
         pieces.append(piece)
         if not args.json:

@@ -4,29 +4,39 @@ import contextlib
 import json
 import os
 import shutil
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 from etwgpu.errors import InputError
-from etwgpu.llm import layout, room, sources
-from etwgpu.llm.decoder import Decoder, Sampling, Speed
+from etwgpu.llm import grammar, layout, room, sources
+from etwgpu.llm.answer import Answer, stop_strings
+from etwgpu.llm.engine import sequence
+from etwgpu.llm.engine.engine import DEFAULT_CACHE_BYTES, DEFAULT_SEQUENCES, Engine
+from etwgpu.llm.engine.sequence import Sampling, Speed
 from etwgpu.llm.tokenizer import Tokenizer, pretrained, transformers
+from etwgpu.llm.tools import Dialect, Message, Toolbox, dialect_of
 from etwgpu.runtime.gpu.device import get_device
 from etwgpu.runtime.program import load
 
+# A text with more characters than this for each token of the context is likely too long.
+_CHARACTERS_A_TOKEN = 16
+
 
 class LanguageModel:
-    """A causal language model on the GPU. It has one cache, so a new generation ends any earlier one.
+    """A causal language model on the GPU. Its generations run together, from any threads.
 
     Args:
         source: A Hugging Face hub id, a local folder, or a GGUF file as a path or as `owner/repo/file.gguf`.
             These are exported once, and the result is cached. Or a .pte, or a folder that `save` wrote.
         quantize: None, "int8-weights", "int4" or "8da4w".
         precision: "f32", or "f16", which halves the cache too.
-        context: How many tokens the cache holds. By default 2,048, or the model's limit if that is less.
+        context: The most tokens of a prompt with its answer. By default 2,048, or the model's limit if less.
         tokenizer: A hub id or folder. By default the model's own, or for a .pte the files beside it.
+        max_sequences: How many generations run at once. More wait.
+        cache_bytes: The size of the cache that they share. It always holds one whole context.
         progress: Gets a line of text before each long step.
         **loading: Arguments for `etwgpu.load`, such as `device`.
     """
@@ -39,6 +49,8 @@ class LanguageModel:
         precision: str = "f32",
         context: int | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        max_sequences: int = DEFAULT_SEQUENCES,
+        cache_bytes: int = DEFAULT_CACHE_BYTES,
         progress: Callable[[str], None] = lambda line: None,
         **loading: Any,
     ) -> None:
@@ -56,7 +68,8 @@ class LanguageModel:
         elif quantize or context or precision != "f32":
             raise InputError("A .pte is already exported, so quantize, precision and context cannot change.")
         self.program = load(self.path, **{"lazy": True, **loading})
-        self._decoder = Decoder(self.program)
+        self.engine = Engine(self.program, max_sequences, cache_bytes)
+        self._speed = Speed()
         if tokenizer is None and not any(self.path.parent.glob("tokenizer*")):
             raise InputError(f"There are no tokenizer files beside {self.path}. Name the model's tokenizer.")
         self._tokenizer_home = os.fspath(tokenizer or self.path.parent)
@@ -74,51 +87,108 @@ class LanguageModel:
         """The model's tokenizer as transformers has it. Only this needs transformers."""
         return pretrained(transformers().AutoTokenizer, self._tokenizer_home, "a tokenizer")
 
+    @cached_property
+    def vocabulary(self) -> grammar.Vocabulary:
+        return grammar.Vocabulary(self._tokenizer.files[layout.TOKENIZER], self.engine.vocabulary, self._ends)
+
     @property
     def context(self) -> int:
-        return self._decoder.context
+        return self.engine.context
 
     @property
     def speed(self) -> Speed:
-        return self._decoder.speed
+        """Of the generation that began last."""
+        return self._speed
 
     def generate(
-        self, prompt: str | Sequence[Mapping[str, str]], *, raw: bool = False, **options: Any
-    ) -> Iterator[str]:
+        self,
+        prompt: str | Sequence[Message],
+        *,
+        raw: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        stop: str | Sequence[str] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Answer:
         """Yield the answer piece by piece. `options` are those of `generate_tokens`.
 
         A text is one message from the user, unless `raw` is set or the model has no chat template. A list
         of messages with "role" and "content" is a conversation, whose earlier turns stay in the cache.
+        `tools`, `tool_choice`, `stop` and `response_format` are as in OpenAI's API. `template_options` go to
+        the chat template, such as `enable_thinking`.
         """
-        from tokenizers.decoders import DecodeStream
-
         tokenizer = self._tokenizer
-        if isinstance(prompt, str) and (raw or not tokenizer.template):
-            ids = tokenizer.encode(prompt)
-            # Whether a token starts with a space can depend on the one before.
-            stream = DecodeStream(ids[-8:], skip_special_tokens=True)
-        else:
-            ids = tokenizer.encode_conversation(_messages(prompt))
-            stream = DecodeStream(skip_special_tokens=True)
-        return filter(None, (stream.step(tokenizer.backend, t) for t in self.generate_tokens(ids, **options)))
+        uses_tools = bool(tools) or tool_choice is not None
+        if isinstance(prompt, str) and (raw or not tokenizer.template) and not uses_tools:
+            return self.complete(prompt, stop=stop, response_format=response_format, **options)
+        messages = _messages(prompt)
+        variables = dict(template_options or {})
+        rules = grammar.of_response_format(response_format)
+        toolbox = None
+        if uses_tools or any(
+            message.get("tool_calls") or message.get("role") == "tool" for message in messages
+        ):
+            toolbox = Toolbox(tools or [], tool_choice, self._dialect)
+            messages = toolbox.conversation(messages)
+            if toolbox.dialect.is_native and toolbox.functions:
+                variables["tools"] = toolbox.tools
+        text = tokenizer.render(messages, **variables)
+        if toolbox and toolbox.is_required:
+            text += toolbox.dialect.opening
+            rules = toolbox.grammar()
+        elif toolbox and not toolbox.functions:
+            toolbox = None
+        elif toolbox and rules:
+            rules = toolbox.grammar(tokenizer.encode(toolbox.dialect.opening, False), otherwise=rules)
+        ids = self._encoded(text, add_special_tokens=not tokenizer.template)
+        return self._answer(self._sequence(ids, **options), [], stop, rules, toolbox)
 
-    def generate_tokens(
+    def complete(
         self,
-        prompt: Sequence[int],
+        prompt: str | Sequence[int],
         *,
-        max_tokens: int | None = None,
-        temperature: float = 0.0,
-        top_k: int = 50,
-        top_p: float = 1.0,
-        seed: int | None = None,
-    ) -> Iterator[int]:
+        stop: str | Sequence[str] | None = None,
+        response_format: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Answer:
+        """Like `generate` with `raw`. It takes token ids too."""
+        own = self._sequence(self._encoded(prompt) if isinstance(prompt, str) else prompt, **options)
+        # Whether a token starts with a space can depend on the one before.
+        return self._answer(own, own.tokens[-8:], stop, grammar.of_response_format(response_format))
+
+    def generate_batch(self, prompts: Iterable[str | Sequence[Message]], **options: Any) -> list[str]:
+        """The answers to these prompts, in their order. `options` are those of `generate`."""
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise InputError("prompts must be a list of texts or of conversations.")
+        answers = [self.generate(prompt, **options) for prompt in prompts]
+        unfinished = set(answers)
+        # Each is read as its tokens come, so that it ends at its stop string.
+        due: deque[Answer] = deque()
+        try:
+            for answer in answers:
+                answer.sequence.notify = partial(due.append, answer)
+                answer.start()
+            while unfinished:
+                self.engine.run_until(lambda: bool(due))
+                if (answer := due.popleft()) in unfinished:
+                    answer.read()
+                if answer.is_complete:
+                    unfinished.discard(answer)
+        finally:
+            for answer in answers:
+                answer.close()
+        return [answer.text for answer in answers]
+
+    def generate_tokens(self, prompt: Sequence[int], **options: Any) -> Iterator[int]:
         """Yield tokens until the text ends, the context is full, or there are `max_tokens`.
 
-        A temperature of 0 is greedy, and a `top_k` of 0 keeps every token.
+        The other `options` are `temperature` (0, which is greedy), `top_k` (50; 0 keeps every token),
+        `top_p`, `min_p`, `seed`, `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `logit_bias`
+        and `logprobs`.
         """
-        return self._decoder.generate(
-            prompt, Sampling(temperature, top_k, top_p, seed), max_tokens, self._ends
-        )
+        return self._ids(self._sequence(prompt, **options))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `LanguageModel` runs with `tokenizers`, and without torch or transformers."""
@@ -127,10 +197,62 @@ class LanguageModel:
             layout.GENERATION_CONFIG: json.dumps({"eos_token_id": sorted(self._ends)}).encode(),
             layout.ORIGIN: origin.read_bytes() if origin.is_file() else b"{}",
         }
-        with sources.filling(Path(folder)) as partial:
-            shutil.copyfile(self.path, partial / layout.PROGRAM)
+        with sources.filling(Path(folder)) as unfinished:
+            shutil.copyfile(self.path, unfinished / layout.PROGRAM)
             for name, content in files.items():
-                (partial / name).write_bytes(content)
+                (unfinished / name).write_bytes(content)
+
+    @cached_property
+    def _dialect(self) -> Dialect:
+        return dialect_of(self._tokenizer.render)
+
+    def _encoded(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        start = text[: _CHARACTERS_A_TOKEN * self.context]
+        ids = self._tokenizer.encode(start, add_special_tokens)
+        if start == text:
+            return ids
+        # The cut may have split a word into more tokens.
+        if len(ids) > 2 * self.context:
+            raise InputError(
+                f"The prompt has over {len(ids)} tokens, but the context holds {self.context}. "
+                "Shorten it, or export with a larger context."
+            )
+        return self._tokenizer.encode(text, add_special_tokens)
+
+    def _sequence(
+        self, ids: Sequence[int], max_tokens: int | None = None, **sampling: Any
+    ) -> sequence.Sequence:
+        own = sequence.Sequence(self.engine.token_ids(ids), Sampling(**sampling), max_tokens, self._ends)
+        self.engine.check(own)
+        return own
+
+    def _ids(self, own: sequence.Sequence) -> Iterator[int]:
+        self._speed = own.speed
+        with contextlib.closing(self.engine.stream(own)) as tokens:
+            yield from (token.id for token in tokens)
+
+    def _answer(
+        self,
+        own: sequence.Sequence,
+        before: list[int],
+        stop: Any,
+        rules: str | None,
+        toolbox: Toolbox | None = None,
+    ) -> Answer:
+        from tokenizers.decoders import DecodeStream
+
+        stops = stop_strings(stop)
+        if rules:
+            own.constraint = self.vocabulary.constraint(rules)
+        # A call may start with a special token.
+        stream = DecodeStream(before or None, skip_special_tokens=not toolbox)
+
+        def on_start() -> None:
+            self._speed = own.speed
+
+        return Answer(
+            self.engine, own, partial(stream.step, self._tokenizer.backend), stops, toolbox, on_start
+        )
 
     def close(self) -> None:
         self.program.close()
@@ -142,7 +264,7 @@ class LanguageModel:
         self.close()
 
 
-def _messages(prompt: str | Sequence[Mapping[str, str]]) -> list[Mapping[str, str]]:
+def _messages(prompt: str | Sequence[Message]) -> list[Message]:
     if isinstance(prompt, str):
         return [{"role": "user", "content": prompt}]
     if not isinstance(prompt, Iterable) or isinstance(prompt, Mapping | bytes):

@@ -62,20 +62,20 @@ class Tokenizer:
         return self.backend.token_to_id(self._special["eos_token"]) if "eos_token" in self._special else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
-
-    def encode_conversation(self, messages: Sequence[Mapping[str, str]]) -> list[int]:
-        """Up to where the assistant's answer begins."""
         try:
-            if self.template:
-                text = self._compiled.render(
-                    messages=messages, tools=None, documents=None, add_generation_prompt=True, **self._special
-                )
-            else:
-                text = "".join(message["content"] for message in messages)
+            return list(self.backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        except (TypeError, UnicodeError) as error:
+            raise InputError("The prompt is not valid Unicode.") from error
+
+    def render(self, messages: Sequence[Mapping[str, Any]], /, **options: Any) -> str:
+        """Up to where the assistant's answer begins. `options` go to the chat template."""
+        try:
+            if not self.template:
+                return "".join(message["content"] for message in messages)
+            usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+            return str(self._compiled.render(usual | options | self._special | {"messages": messages}))
         except Exception as error:
             raise InputError(f"These messages do not fit the model's chat template: {error}") from error
-        return self.encode(text, add_special_tokens=not self.template)
 
     @cached_property
     def _compiled(self) -> Any:

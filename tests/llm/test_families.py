@@ -65,6 +65,7 @@ FAMILIES = {
     "gpt2": {},
     "roberta": {"is_decoder": True, "pad_token_id": 1},
 }
+ONE_AT_A_TIME = ("gpt_neo", "roberta")
 QUICK = ("qwen3_moe", "mamba")
 
 
@@ -78,6 +79,13 @@ def test_three_prompts_that_share_prefixes_give_eagers_tokens(family, tmp_path):
         for prompt in (tokens[:11], tokens, [*tokens[:35], 7, 8]):
             assert list(model.generate_tokens(prompt, max_tokens=6)) == greedy(eager, prompt, 6)
         assert model.speed.prompt_tokens <= 5
+        prompts = [tokens[:3], tokens[20:], tokens[30:]]
+        answers = [model.complete(prompt, max_tokens=5) for prompt in prompts]
+        for answer in answers:
+            answer.start()
+        model.engine.run_until(lambda: model.engine.is_idle)
+        assert [answer.sequence.answer for answer in answers] == [greedy(eager, p, 5) for p in prompts]
+        assert (model.engine.model.limits.sequences == 1) == (family in ONE_AT_A_TIME)
         assert_follows(model.program, eager, cuts=(0, 9, 11, 12, 13))
 
 

@@ -78,4 +78,4 @@ def test_a_chat_template_runs_in_a_sandbox(template, message, tmp_path):
     tokenizer.chat_template = template
     tokenizer.save_pretrained(tmp_path)
     with pytest.raises(etwgpu.InputError, match=message):
-        Tokenizer(str(tmp_path)).encode_conversation([{"role": "user", "content": "Hi"}])
+        Tokenizer(str(tmp_path)).render([{"role": "user", "content": "Hi"}])

@@ -65,7 +65,9 @@ def test_hugging_faces_own_wrapper_computes_only_the_logits_that_are_used(small,
     decoder = Decoder(program)
     assert next(decoder.generate(ids[0], Sampling())) == expected[0, -1].argmax() and decoder.context == 48
     sampler = decoder.executable(Sampling())
-    timings = sampler.profile([ids.numpy(), torch.arange(20).numpy(), torch.zeros(3).numpy()])
+    timings = sampler.profile(
+        [ids.numpy(), torch.arange(20).numpy(), torch.zeros(1).numpy(), ids[0, :1].numpy()]
+    )
     head = [t for t in timings if any("lm_head" in sampler.graph.nodes[n].module for n in t.dispatch.nodes)]
     assert [timing.flops for timing in head if timing.flops] == [2 * 64 * 300]
 

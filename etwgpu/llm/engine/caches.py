@@ -17,6 +17,13 @@ CHECKPOINT_BEFORE_END = 8
 class Cache(abc.ABC):
     """Sequences of different `kind` compute different keys from the same tokens."""
 
+    blocks: int
+
+    @property
+    @abc.abstractmethod
+    def free_blocks(self) -> int:
+        """Those that no sequence uses."""
+
     @abc.abstractmethod
     def enter(self, sequence: Sequence, kind: int, spare: int) -> int | None:
         """Makes room for its tokens, and says how many of them are there already, which is never all.
@@ -47,23 +54,32 @@ class Cache(abc.ABC):
 class SingleCache(Cache):
     """For one sequence at a time, whose tokens lie at their positions."""
 
-    def __init__(self, rewinds: bool) -> None:
+    def __init__(self, blocks: int, rewinds: bool) -> None:
+        self.blocks = blocks
         self._rewinds = rewinds
         self._kind = 0
         self._tokens: list[int] = []
+        self._is_taken = False
+
+    @property
+    def free_blocks(self) -> int:
+        return 0 if self._is_taken else self.blocks
 
     def enter(self, sequence: Sequence, kind: int, spare: int) -> int:
         held = self._tokens if self._rewinds and kind == self._kind else []
         self._kind = kind
+        self._is_taken = True
         self._tokens = []
         pairs = zip(held, sequence.tokens[:-1])
         return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     def leave(self, sequence: Sequence) -> None:
         self._tokens = sequence.tokens[: sequence.fed]
+        self._is_taken = False
 
     def clear(self) -> None:
         self._tokens = []
+        self._is_taken = False
 
 
 class _Node:
@@ -108,7 +124,6 @@ class PagedCache(Cache):
 
     @property
     def free_blocks(self) -> int:
-        """Those that no sequence uses."""
         return len(self._empty) + len(self._unused)
 
     def clear(self) -> None:

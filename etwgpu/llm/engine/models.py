@@ -101,7 +101,7 @@ class SingleModel(Model):
         super().__init__(
             program, Limits(context, short_context, 1, 1, min(sym.high(length), layout.MAX_CHUNK))
         )
-        self.cache = SingleCache(rewinds=not any(map(_is_recurrent, graph.states)))
+        self.cache = SingleCache(context, rewinds=not any(map(_is_recurrent, graph.states)))
 
     def inputs(self, step: Step) -> list[Array]:
         (sequence,) = step.sequences
