@@ -15,7 +15,7 @@ from pathlib import Path
 import ray
 from ray import serve
 from ray_data import Turns, gpu_count
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp
 
 import etwgpu
 from etwgpu.llm.server.app import application
@@ -23,14 +23,8 @@ from etwgpu.llm.server.app import application
 SEQUENCES = 64
 
 
-async def to_replica(scope: Scope, receive: Receive, send: Send) -> None:
-    """Ray wants its ASGI application before there is a replica, and so before there is a model."""
-    if scope["type"] == "http":
-        await serve.get_replica_context().servable_object.application(scope, receive, send)
-
-
 @serve.deployment(max_ongoing_requests=2 * SEQUENCES, ray_actor_options={"num_cpus": 0})
-@serve.ingress(to_replica)
+@serve.ingress()
 class Replica:
     def __init__(self, folder: Path, turns: ray.actor.ActorHandle) -> None:
         turn = ray.get(turns.take.remote(ray.get_runtime_context().get_node_id()))
@@ -38,6 +32,9 @@ class Replica:
             folder, device=turn % gpu_count(), max_sequences=SEQUENCES, cache_bytes=2 << 30
         )
         self.application = application(model, folder.name)
+
+    def __serve_build_asgi_app__(self) -> ASGIApp:
+        return self.application
 
 
 def main() -> None:

@@ -22,6 +22,9 @@ DISPATCH = 4_000_000
 MAX_COST = 400
 MAX_MAPS = 48
 MAX_CODE = 4000
+# A small Map that many kernels read, such as RoPE's angles, adds its latency to each of them.
+MANY_READERS = 8
+TABLE = 4096
 
 _FREE = frozenset({"read", "const", "size", "after"})
 _CHEAP = frozenset(
@@ -90,7 +93,8 @@ def _pays(
         return dearer and not tensor.operands
     folds = tensor in costs.folded and any(kernel not in flow.constant for kernel, _ in copies)
     too_much_code = len(copies) > 1 and len(copies) * cost > MAX_CODE
-    return is_wanted or dearer or folds or too_much_code
+    is_table = len({kernel for kernel, _ in copies}) >= MANY_READERS and sym.typical(tensor.numel) <= TABLE
+    return is_wanted or dearer or folds or too_much_code or is_table
 
 
 def _costs(flow: Flow, stored: set[Tensor]) -> _Costs:

@@ -29,7 +29,7 @@ def tiny(tmp_path_factory):
     """The model, which prefers letters, its tokenizer and its export."""
     model = random_model("llama", num_hidden_layers=1, max_position_embeddings=CONTEXT)
     tokenizer = gguf_files.byte_tokenizer(300)
-    model.lm_head.weight[94:256] = 0
+    model.lm_head.weight[[*range(94, 256), 299]] = 0
     folder = tmp_path_factory.mktemp("server") / "model"
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)

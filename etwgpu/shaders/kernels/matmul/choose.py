@@ -25,7 +25,7 @@ def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
     floor = sym.low(rows) - 1
     if gemv.takes_rows_together(root, job):
         # Matrix units take 16 rows for the price of one.
-        most = gemv.MAX_ROWS_TOGETHER // 2 if _matrix_units(root, job) else gemv.MAX_ROWS_TOGETHER
+        most = gemv.MAX_ROWS if _matrix_units(root, job) else gemv.MAX_ROWS_TOGETHER
         if floor < most:
             kernels.append(gemv.gemv(root, job, rows <= most, together=True))
             floor = most
