@@ -48,8 +48,10 @@ class Run(NamedTuple):
 
 def timed(*arguments: object, environment: Mapping[str, str] = {}) -> Run:
     command = [sys.executable, *map(str, arguments)]
+    # An installed package has its bytecode.
+    variables = os.environ | environment | {"PYTHONDONTWRITEBYTECODE": ""}
     began = time.perf_counter()
-    with subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(command, cwd=ROOT, env=variables, stdout=subprocess.PIPE) as process:
         assert process.stdout
         sizes = [0]
         printed = threading.Event()

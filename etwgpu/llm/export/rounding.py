@@ -21,7 +21,9 @@ def searched(rows: Array, bits: int) -> Blocks:
     units = np.maximum(np.abs(exact).max(axis=1, keepdims=True) / 255, _TINY) * np.array([1, -1], np.float32)
     subscales = np.rint(exact / units).clip(0, 255)
     scale, offset = np.ascontiguousarray((subscales * units).reshape(-1, 2).T)
-    codes = _codes(groups - offset, 1 / np.maximum(scale, _TINY), top).astype(np.uint8)
+    steps = groups - offset
+    steps *= 1 / np.maximum(scale, _TINY)
+    codes = np.rint(steps, out=steps).clip(0, top, out=steps).astype(np.uint8)
     return Blocks(codes.T.reshape(rows.shape), units, subscales.astype(np.uint8))
 
 
@@ -42,33 +44,29 @@ def _best_grid(groups: Array, top: int) -> tuple[Array, Array]:
     mean = _dot(importance, shifted)
     centered = shifted - mean
     centered *= importance
-    best = np.zeros_like(span)
-    scale = np.full_like(span, 1 / top)
-    offset = np.zeros_like(span)
-    for extra in _EXTRA_STEPS:
-        codes = _codes(shifted, top + extra, top)
-        weighted = codes * importance
-        mean_code = weighted.sum(axis=0)
-        variance = _dot(weighted, codes) - mean_code**2
-        covariance = _dot(centered, codes)
-        slope = covariance / np.maximum(variance, 1e-3)
-        explained = slope * covariance
-        better = explained > best
-        best = np.maximum(best, explained)
-        scale = np.where(better, slope, scale)
-        offset = np.where(better, mean - slope * mean_code, offset)
+    # Threads hand the GIL on at each of NumPy's calls, so the small ones take all grids at once.
+    mean_codes, squares, covariances = np.empty((3, len(_EXTRA_STEPS), len(span)), np.float32)
+    codes, weighted = np.empty_like(shifted), np.empty_like(shifted)
+    for n, extra in enumerate(_EXTRA_STEPS):
+        np.rint(np.multiply(shifted, top + extra, out=codes), out=codes)
+        if extra >= 0.5:
+            np.minimum(codes, top, out=codes)
+        np.multiply(codes, importance, out=weighted).sum(axis=0, out=mean_codes[n])
+        _dot(weighted, codes, squares[n])
+        _dot(centered, codes, covariances[n])
+    slopes = covariances / np.maximum(squares - mean_codes**2, 1e-3)
+    explained = slopes * covariances
+    best = explained.argmax(axis=0), np.arange(len(span))
+    fits = explained[best] > 0
+    scale = np.where(fits, slopes[best], 1 / top)
+    offset = np.where(fits, mean - scale * mean_codes[best], 0)
     # An offset is stored without a sign.
     offset = offset * span + least
     return np.where(offset > 0, span / top, scale * span), np.where(offset > 0, least, offset)
 
 
-def _codes(values: Array, inverse_scale: Array | float, top: int) -> Array:
-    codes: Array = values * inverse_scale
-    return np.rint(codes, out=codes).clip(0, top, out=codes)
-
-
-def _dot(a: Array, b: Array) -> Array:
-    products: Array = np.einsum("ij,ij->j", a, b)
+def _dot(a: Array, b: Array, out: Array | None = None) -> Array:
+    products: Array = np.einsum("ij,ij->j", a, b, out=out)
     return products
 
 

@@ -21,8 +21,8 @@ from etwgpu.llm.export.ggml import BlockFormat
 from etwgpu.llm.export.stored import Reader, Stored, flipped
 from etwgpu.llm.export.uses import Uses
 
-# So many weights at a time stay in a core's cache.
-CHUNK = 1 << 19
+# The weights that a thread takes at a time. With fewer, many threads mostly wait for the GIL.
+CHUNK = 1 << 20
 THREADS = min(os.cpu_count() or 1, 16)
 
 

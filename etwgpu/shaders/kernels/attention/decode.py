@@ -37,9 +37,9 @@ class DecodeConfig(NamedTuple):
 
 
 _FOR_ONE_HEAD = [
-    DecodeConfig(512, 2, 4),
-    DecodeConfig(256, 4, 2),
     DecodeConfig(512, 4, 2),
+    DecodeConfig(256, 4, 2),
+    DecodeConfig(512, 2, 4),
     DecodeConfig(1024, 2, 2),
     DecodeConfig(256, 2, 4),
     DecodeConfig(256, 1, 8),

@@ -67,7 +67,7 @@ def _choose(root: Matmul, job: Job, together: bool) -> Choice[GemvConfig]:
     problem = f"gemv {bits} bits {len(job.roots)}x{lines}x{sym.typical(root.a.shape[-1])}"
     configs = _configs(root, job, bits, lines)
     if together:
-        usual = replace(configs[0], runs=1)
+        usual = replace(configs[0], runs=1, width=_widths(root, job)[0])
         sizes = dict.fromkeys(min(size, usual.teams.size) for size in (32, 16, 8))
         configs = [
             replace(usual, teams=Teams(threads, size), rows=rows)
@@ -81,6 +81,12 @@ def _choose(root: Matmul, job: Job, together: bool) -> Choice[GemvConfig]:
     return job.choose(problem, fitting or [replace(configs[0], staged=False)])
 
 
+def _widths(root: Matmul, job: Job) -> list[int]:
+    return [
+        n for n in ((4, 8, 2) if len(job.roots) == 1 else (2, 4, 1)) if sym.divides(n, root.shape[-1])
+    ] or [1]
+
+
 def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
     """For `lines` columns in all, of weights with that many `bits`. The most promising comes first."""
     depth = root.a.shape[-1]
@@ -88,7 +94,7 @@ def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
     products = len(job.roots)
     longest = max(128 // bits, 4) if k_major else 4
     run = next(n for n in (32, 16, 8, 4, 1) if n <= longest and sym.divides(n, depth))
-    widths = [n for n in ((4, 8, 2) if products == 1 else (2, 4, 1)) if sym.divides(n, root.shape[-1])] or [1]
+    widths = _widths(root, job)
     chunks = sym.typical(depth) // run
     if job.target.swiftshader:
         # Teams need barriers, so only a very long sum is shared out.
@@ -107,6 +113,9 @@ def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
     # Where columns are plenty, smaller teams with two loads under way overlap memory and arithmetic best.
     if run > 8 and lines * products >= 16384 and 32 <= size <= chunks // 2:
         configs = list(dict.fromkeys([GemvConfig(Teams(256, size // 2), widths[0], run, True, 2), *configs]))
+    # A small product is all latency, and its time follows the length of its code.
+    if run == 32 and lines <= 4096 and products == 1 and 32 <= chunks <= 64 and 2 in widths:
+        configs = list(dict.fromkeys([GemvConfig(Teams(256, 32), 2, run, True), *configs]))
     return configs
 
 
