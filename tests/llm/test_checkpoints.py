@@ -35,7 +35,7 @@ def weight_bytes(program):
 
 def test_executorch_reads_the_file(llama):
     program = deserialize_pte_binary(llama[1]).program
-    assert [plan.name for plan in program.execution_plan] == ["forward", "get_max_context_len"]
+    assert [plan.name for plan in program.execution_plan] == ["forward", "step", "get_max_context_len"]
     assert len(program.execution_plan[0].delegates) == 1
 
 

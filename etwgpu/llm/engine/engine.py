@@ -62,6 +62,8 @@ class Engine:
         # Only the thread that drives touches these.
         self._sequences: dict[Sequence, None] = {}
         self._flight: _Flight | None = None
+        # The step whose sequences an error would end.
+        self._at_work: Step | None = None
         self._version: int | None = program.state_version
         self._compile_seconds = 0.0
         self._wants_empty_cache = False
@@ -170,21 +172,19 @@ class Engine:
                 self._sequences[new] = None
                 self.scheduler.waiting.append(new)
             self._incoming.popleft()
-        involved = list(self._flight.step.sequences) if self._flight else []
+        self._at_work = None
         try:
-            step = self.scheduler.next_step()
-            involved += step.sequences if step else []
-            if self._advance(step, version):
+            if self._advance(self.scheduler.next_step(), version):
                 self.scheduler.retire()
                 self._version = version
         except Exception as error:
-            for sequence in involved or self._sequences:
+            for sequence in self._at_work.sequences if self._at_work else self._sequences:
                 if not sequence.is_over:
                     sequence.error = error
             self._restart()
         for sequence in [sequence for sequence in self._sequences if sequence.is_over]:
-            del self._sequences[sequence]
             sequence.notify()
+            del self._sequences[sequence]
 
     def _restart(self) -> None:
         self._flight = None
@@ -200,6 +200,7 @@ class Engine:
         # Tokens that are there do not wait for a compiler.
         if step is None or (earlier and not self.model.is_ready_for(step)):
             return earlier is None or self._deliver(earlier, version)
+        self._at_work = step
         with self._compiling():
             runner = self.model.runner(step)
             for other in self._sampler.runners_for(step.sequences):
@@ -213,6 +214,7 @@ class Engine:
         self.scheduler.submitted(step)
         if earlier and not self._deliver(earlier, version):
             return False
+        self._at_work = step
         choosing = {row: sequence for row, sequence in last if not sequence.is_over}
         for row, sequence in choosing.items():
             sequence.pending = row
@@ -222,6 +224,7 @@ class Engine:
         return True
 
     def _deliver(self, flight: _Flight, version: int) -> bool:
+        self._at_work = flight.step
         flight.call.result()
         ids = np.asarray(flight.tokens.result()[0]).tolist()
         scores = [np.asarray(part).tolist() for part in flight.scores.result()] if flight.scores else []

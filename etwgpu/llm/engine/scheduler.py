@@ -7,6 +7,8 @@ from typing import NamedTuple
 from etwgpu.llm.engine.caches import Cache
 from etwgpu.llm.engine.sequence import Sequence
 
+_NEVER = -2
+
 
 class Limits(NamedTuple):
     context: int
@@ -43,16 +45,15 @@ class Scheduler:
         self._steps = 0
 
     def next_step(self) -> Step | None:
-        """`submitted` must follow before the next."""
+        """It counts only once it is `submitted`."""
         self.retire()
         for sequence in [s for s, kind in self.running.items() if self._wants(s) and kind != self._kind(s)]:
             self._suspend(sequence)
-        entered = self._admit()
+        self._admit()
         ready = [sequence for sequence in self.running if self._wants(sequence)]
         if not ready:
             return None
-        # The state that a new sequence starts from may make room at the next step.
-        first = entered or min(ready, key=self._served.__getitem__)
+        first = min(ready, key=self._served.__getitem__)
         kind = self.running[first]
         if (length := self._length(first)) > 1:
             return Step([first], length, kind)
@@ -95,25 +96,25 @@ class Scheduler:
         left = (pause if sequence.fed < pause else sequence.length) - sequence.fed
         return min(left, self.limits.chunk) if left >= self.limits.least_chunk else 1
 
-    def _admit(self) -> Sequence | None:
+    def _admit(self) -> None:
         """One prompt is read at a time, so the next finds all that they share."""
         if not self.waiting or len(self.running) == self.limits.sequences:
-            return None
+            return
         if self.waiting[0].pending is not None or any(self._length(s) > 1 for s in self.running):
-            return None
+            return
         if any(self._served[s] < self._steps - 1 for s in self.running if self._wants(s)):
-            return None
+            return
         sequence = self.waiting[0]
         known = self.cache.enter(sequence, self._kind(sequence), spare=len(self.running))
         if known is None:
-            return None
+            return
         self.waiting.popleft()
         sequence.fed = known
         if sequence.began is None:
             sequence.speed.prompt_tokens = sequence.prompt_length - known
         self.running[sequence] = self._kind(sequence)
-        self._served[sequence] = self._steps
-        return sequence
+        # It comes first, and none enters before that: the recurrent state that it starts from is not its own.
+        self._served[sequence] = _NEVER
 
     def _suspend(self, sequence: Sequence) -> None:
         self._leave(sequence)

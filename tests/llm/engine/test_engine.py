@@ -69,6 +69,24 @@ def test_more_sequences_than_the_cache_holds_each_give_eagers_tokens(decoder, ll
     assert decoder.engine.scheduler.cache.blocks == 100
 
 
+def test_the_files_own_step_takes_a_padded_batch_at_any_slots(decoder, llama):
+    step, ids = decoder.program.method("step"), torch.tensor([[5, 6, 7, 8], [5, 6, 9, 1]])
+    rows = torch.zeros(2, 2, dtype=torch.int64)
+    step(ids[:1, :2], torch.tensor([[0, 1]]), torch.tensor([[40, 3]]), rows[:1])
+    # The second sequence starts anew.
+    slots = torch.tensor([[~40, 40, 3, 17, 63], [~0, ~0, ~0, 0, 20]])
+    logits = step(ids[:, 2:], torch.tensor([[2, 3], [0, 1]]), slots, rows)
+    expected = torch.cat([llama[0](own).logits[:, -1] for own in (ids[:1], ids[1:, 2:])])
+    torch.testing.assert_close(logits, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_a_step_that_fails_ends_only_its_own_sequences(decoder, llama):
+    # No caller can pass this token, which makes the GPU report a fault.
+    good, bad = Sequence([1], max_tokens=9), Sequence([*PROMPT, 300, *PROMPT[:9]])
+    assert together(decoder.engine, [good, bad]) == [greedy(llama[0], [1], 9), []]
+    assert "300 is out of range" in str(bad.error)
+
+
 @pytest.mark.parametrize("call", [1, 2, 4])
 def test_an_interrupt_ends_only_the_generation_that_it_meets(call, decoder, llama, monkeypatch):
     calls, result = itertools.count(1), Pending.result

@@ -29,9 +29,9 @@ class Simulation:
         self.scheduler.waiting.append(sequence := Sequence(list(prompt), max_tokens=max_tokens, ends=ends))
         return sequence
 
-    def turn(self):
+    def turn(self, submits=True):
         earlier, self.flight = self.flight, {}
-        if step := self.scheduler.next_step():
+        if (step := self.scheduler.next_step()) and submits:
             self.steps.append(step)
             written = [self.compute(sequence, step, earlier) for sequence in step.sequences]
             self.rows.update(written)
@@ -79,7 +79,7 @@ def test_any_traffic_reads_only_its_own_prefixes_and_frees_every_block(seed):
         prompt = start + [rng.randrange(1, 3) for _ in range(rng.randrange(not start, 9))]
         sequences.append(simulation.add(prompt, rng.choice([None, 1, 5]), rng.choice([(), (END,)])))
         for _ in range(rng.randrange(8)):
-            simulation.turn()
+            simulation.turn(submits=rng.random() < 0.8)
         if rng.random() < 0.2:
             rng.choice(sequences).cancelled = True
     simulation.finish()
