@@ -31,7 +31,7 @@ def assert_follows(program, model, limit=1e-4):
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
-        ("qwen3", {"head_dim": 24, "num_hidden_layers": 1}),
+        pytest.param("qwen3", {"head_dim": 24, "num_hidden_layers": 1}, marks=pytest.mark.slow),
         pytest.param("gemma2", {"head_dim": 32, "sliding_window": 7}, marks=pytest.mark.slow),
         pytest.param("gemma", {"head_dim": 256, "num_key_value_heads": 1}, marks=pytest.mark.slow),
         pytest.param("gemma3_text", {"head_dim": 16, "sliding_window": 7}, marks=pytest.mark.slow),

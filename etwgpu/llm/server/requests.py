@@ -76,7 +76,9 @@ class _Message(_Strict):
             "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
         )
         role = "system" if self.role == "developer" else self.role
-        return {**(self.model_extra or {}), "role": role, "content": content or ""}
+        # Some templates take an empty list of tool calls for a call.
+        others = {name: value for name, value in (self.model_extra or {}).items() if value != []}
+        return {**others, "role": role, "content": content or ""}
 
 
 class ChatRequest(Request):
