@@ -56,7 +56,8 @@ def _best_grid(groups: Array, top: int) -> tuple[Array, Array]:
         _dot(centered, codes, covariances[n])
     slopes = covariances / np.maximum(squares - mean_codes**2, 1e-3)
     explained = slopes * covariances
-    best = explained.argmax(axis=0), np.arange(len(span))
+    # Of grids that differ only by rounding the first wins, so that equal groups get equal scales.
+    best = (explained >= explained.max(axis=0) * (1 - 5e-6)).argmax(axis=0), np.arange(len(span))
     fits = explained[best] > 0
     scale = np.where(fits, slopes[best], 1 / top)
     offset = np.where(fits, mean - scale * mean_codes[best], 0)
