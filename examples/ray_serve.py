@@ -9,6 +9,7 @@ machine.
 
 import argparse
 import contextlib
+import signal
 import time
 from pathlib import Path
 
@@ -51,6 +52,7 @@ def main() -> None:
     turns = Turns.remote()
     serve.run(Replica.options(num_replicas=replicas).bind(args.folder.resolve(), turns))
     print(f"Serving {replicas} replicas at http://127.0.0.1:{args.port}/v1", flush=True)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):
         while True:
             time.sleep(60)

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import signal
 import subprocess
 import sys
 import time
@@ -69,7 +68,7 @@ def serving(model, *options):
             with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0) as client:
                 yield Server(url, process.pid, client)
         finally:
-            process.send_signal(signal.SIGINT if sys.platform != "win32" else signal.SIGTERM)
+            process.terminate()
 
 
 def check_streams_stops_and_logprobs(server):

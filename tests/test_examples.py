@@ -1,6 +1,5 @@
 import os
 import re
-import signal
 import socket
 import subprocess
 import sys
@@ -66,7 +65,7 @@ def test_ray_serve_answers_from_two_replicas(chatty, local_ray, tmp_path):
                 assert set(pool.map(answer, [False, True] * 8)) == {chatty[1]("<u>Hi<a>", 20)}
             assert "2 replicas" in said
         finally:
-            ray.send_signal(signal.SIGINT)
+            ray.terminate()
             ray.communicate()
 
 
