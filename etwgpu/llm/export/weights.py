@@ -21,9 +21,9 @@ from etwgpu.llm.export.ggml import BlockFormat
 from etwgpu.llm.export.stored import Reader, Stored, flipped
 from etwgpu.llm.export.uses import Uses
 
-# The weights that a thread takes at a time. With fewer, many threads mostly wait for the GIL.
-CHUNK = 1 << 20
 THREADS = min(os.cpu_count() or 1, 16)
+# The weights that a thread takes at a time. Few suit a core's cache, but make many threads wait for the GIL.
+CHUNK = max(THREADS, 8) << 16
 
 
 class Weights:
