@@ -15,3 +15,11 @@ def paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def skip_young_objects() -> None:
+    """Makes all objects old without a walk. It puts off the next full collection, so it must be rare."""
+    # A program's own frozen objects must stay so.
+    if not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()

@@ -69,6 +69,7 @@ def export(
             recipe, partial, say, check_size
         )
         (partial / layout.ORIGIN).write_text(json.dumps(asdict(recipe)))
+        collector.skip_young_objects()
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
+from etwgpu import collector
 from etwgpu.errors import InputError
 from etwgpu.plan.target import Target
 from etwgpu.runtime.gpu.device import Device, get_device, opening
@@ -77,7 +78,7 @@ class Program:
         self._reload = functools.partial(
             load, source, device=device, data=data, seed=seed, lazy=lazy, tune=tune, target=target, **tuning
         )
-        with opening(device):
+        with opening(device), collector.paused():
             from etwgpu.runtime import loader
 
             file, steps = loader.read(source, data)
