@@ -1,4 +1,4 @@
-"""From tokens to tokens, for a program without a tokenizer."""
+"""From tokens to tokens."""
 
 import contextlib
 from collections.abc import Collection, Generator, Iterable
@@ -39,9 +39,7 @@ class Decoder:
         ends: Collection[int] = (),
     ) -> Generator[int, None, None]:
         """The tokens after `prompt`, up to one of `ends`. A known start of the prompt costs nothing."""
-        sequence = Sequence(self.engine.token_ids(prompt), sampling, max_tokens, ends)
-        self.engine.check(sequence)
-        return self._ids(sequence)
+        return self._ids(self.engine.sequence(prompt, sampling, max_tokens, ends))
 
     def _ids(self, sequence: Sequence) -> Generator[int, None, None]:
         self.speed = sequence.speed

@@ -32,6 +32,9 @@ RECURRENT = "recurrent."
 DEFAULT_CONTEXT = 2048
 # Longer pieces of a prompt are no faster, and take more memory.
 MAX_CHUNK = 512
+# The sizes for which kernels are chosen.
+USUAL_CHUNK = 64
+USUAL_KEYS = 512
 
 
 def token_list(ids: Any) -> list[int]:

@@ -13,8 +13,9 @@ from typing import Any, Self
 from etwgpu.errors import InputError
 from etwgpu.llm import grammar, layout, room, sources
 from etwgpu.llm.answer import Answer, stop_strings
+from etwgpu.llm.decoder import Decoder
 from etwgpu.llm.engine import sequence
-from etwgpu.llm.engine.engine import DEFAULT_CACHE_BYTES, DEFAULT_SEQUENCES, Engine
+from etwgpu.llm.engine.engine import DEFAULT_CACHE_BYTES, DEFAULT_SEQUENCES
 from etwgpu.llm.engine.sequence import Sampling, Speed
 from etwgpu.llm.tokenizer import Tokenizer, pretrained, transformers
 from etwgpu.llm.tools import Dialect, Message, Toolbox, dialect_of
@@ -68,8 +69,8 @@ class LanguageModel:
         elif quantize or context or precision != "f32":
             raise InputError("A .pte is already exported, so quantize, precision and context cannot change.")
         self.program = load(self.path, **{"lazy": True, **loading})
-        self.engine = Engine(self.program, max_sequences, cache_bytes)
-        self._speed = Speed()
+        self._decoder = Decoder(self.program, max_sequences, cache_bytes)
+        self.engine = self._decoder.engine
         if tokenizer is None and not any(self.path.parent.glob("tokenizer*")):
             raise InputError(f"There are no tokenizer files beside {self.path}. Name the model's tokenizer.")
         self._tokenizer_home = os.fspath(tokenizer or self.path.parent)
@@ -98,7 +99,7 @@ class LanguageModel:
     @property
     def speed(self) -> Speed:
         """Of the generation that began last."""
-        return self._speed
+        return self._decoder.speed
 
     def generate(
         self,
@@ -181,14 +182,16 @@ class LanguageModel:
                 answer.close()
         return [answer.text for answer in answers]
 
-    def generate_tokens(self, prompt: Sequence[int], **options: Any) -> Iterator[int]:
+    def generate_tokens(
+        self, prompt: Sequence[int], *, max_tokens: int | None = None, **options: Any
+    ) -> Iterator[int]:
         """Yield tokens until the text ends, the context is full, or there are `max_tokens`.
 
         The other `options` are `temperature` (0, which is greedy), `top_k` (50; 0 keeps every token),
         `top_p`, `min_p`, `seed`, `repetition_penalty`, `presence_penalty`, `frequency_penalty`, `logit_bias`
         and `logprobs`.
         """
-        return self._ids(self._sequence(prompt, **options))
+        return self._decoder.generate(prompt, Sampling(**options), max_tokens, self._ends)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write a folder that `LanguageModel` runs with `tokenizers`, and without torch or transformers."""
@@ -222,14 +225,7 @@ class LanguageModel:
     def _sequence(
         self, ids: Sequence[int], max_tokens: int | None = None, **sampling: Any
     ) -> sequence.Sequence:
-        own = sequence.Sequence(self.engine.token_ids(ids), Sampling(**sampling), max_tokens, self._ends)
-        self.engine.check(own)
-        return own
-
-    def _ids(self, own: sequence.Sequence) -> Iterator[int]:
-        self._speed = own.speed
-        with contextlib.closing(self.engine.stream(own)) as tokens:
-            yield from (token.id for token in tokens)
+        return self.engine.sequence(ids, Sampling(**sampling), max_tokens, self._ends)
 
     def _answer(
         self,
@@ -248,7 +244,7 @@ class LanguageModel:
         stream = DecodeStream(before or None, skip_special_tokens=not toolbox)
 
         def on_start() -> None:
-            self._speed = own.speed
+            self._decoder.speed = own.speed
 
         return Answer(
             self.engine, own, partial(stream.step, self._tokenizer.backend), stops, toolbox, on_start

@@ -100,9 +100,10 @@ class _Fuser:
 
     def _pair(self, tensor: Tensor) -> bool:
         """Two products of one input whose results meet element by element, as in a gate, share a kernel."""
+        # All that it reads must be there before the last group.
         if not isinstance(tensor, Matmul) or self._ready[tensor] >= 2 * (len(self.groups) - 1):
             return False
-        if not self.groups or (tensor.b not in self.flow.constant and tensor.shape[-2] != 1):
+        if tensor.b not in self.flow.constant and tensor.shape[-2] != 1:
             return False
         group = self.groups[-1]
         last: Tensor = tensor

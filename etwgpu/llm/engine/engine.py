@@ -6,7 +6,7 @@ import operator
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from etwgpu.llm import layout
 from etwgpu.llm.engine.models import model_of
 from etwgpu.llm.engine.sampler import Sampler, draw_inputs
 from etwgpu.llm.engine.scheduler import Scheduler, Step
-from etwgpu.llm.engine.sequence import Sequence, Token, require
+from etwgpu.llm.engine.sequence import Sampling, Sequence, Token, require
 from etwgpu.runtime.player.player import Pending
 from etwgpu.runtime.program import Program
 
@@ -72,34 +72,15 @@ class Engine:
     def is_idle(self) -> bool:
         return not self._incoming and not self._sequences and self._flight is None
 
-    def token_ids(self, prompt: Any) -> list[int]:
-        """A prompt that fits."""
-        if isinstance(prompt, str) or not isinstance(prompt, Iterable):
-            raise InputError("The prompt must be one flat list of token ids.")
-        given = list(prompt)
-        if len(given) > self.context:
-            raise InputError(
-                f"The prompt has {len(given)} tokens, but the context holds {self.context}. "
-                "Shorten it, or export with a larger context."
-            )
-        if not given:
-            raise InputError("The prompt is empty.")
-        if any(type(token) is not int and np.ndim(token) for token in given):
-            raise InputError(
-                "The prompt must be one flat list of token ids. Generate for one prompt at a time."
-            )
-        try:
-            tokens = list(map(operator.index, given))
-        except TypeError as error:
-            raise InputError(f"The prompt must hold token ids, which are whole numbers: {error}.") from None
-        self._require_tokens([min(tokens), max(tokens)])
-        return tokens
-
-    def check(self, sequence: Sequence) -> None:
-        """Its options, against this model."""
-        self._require_tokens(sequence.sampling.logit_bias)
-        if sequence.max_tokens is not None:
-            require("max_tokens", sequence.max_tokens, numbers.Integral, lambda x: x >= 1, "1 or more")
+    def sequence(
+        self, prompt: Any, sampling: Sampling, max_tokens: int | None, ends: Collection[int]
+    ) -> Sequence:
+        """One that fits this model."""
+        tokens = self._token_ids(prompt)
+        self._require_tokens(sampling.logit_bias)
+        if max_tokens is not None:
+            require("max_tokens", max_tokens, numbers.Integral, lambda x: x >= 1, "1 or more")
+        return Sequence(tokens, sampling, max_tokens, ends)
 
     def submit(self, sequence: Sequence) -> None:
         """To take it back, set its `cancelled`."""
@@ -154,6 +135,28 @@ class Engine:
                 self.model.runner(Step([one] * count, length, kind))
         self._sampler.sampling.prepare()
         self._sampler.scoring.prepare()
+
+    def _token_ids(self, prompt: Any) -> list[int]:
+        if isinstance(prompt, str) or not isinstance(prompt, Iterable):
+            raise InputError("The prompt must be one flat list of token ids.")
+        given = list(prompt)
+        if len(given) > self.context:
+            raise InputError(
+                f"The prompt has {len(given)} tokens, but the context holds {self.context}. "
+                "Shorten it, or export with a larger context."
+            )
+        if not given:
+            raise InputError("The prompt is empty.")
+        if any(type(token) is not int and np.ndim(token) for token in given):
+            raise InputError(
+                "The prompt must be one flat list of token ids. Generate for one prompt at a time."
+            )
+        try:
+            tokens = list(map(operator.index, given))
+        except TypeError as error:
+            raise InputError(f"The prompt must hold token ids, which are whole numbers: {error}.") from None
+        self._require_tokens([min(tokens), max(tokens)])
+        return tokens
 
     def _require_tokens(self, tokens: Iterable[int]) -> None:
         for token in tokens:

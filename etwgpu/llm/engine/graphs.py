@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Argument, Graph, InputSpec, Node, Ref, StateSpec, TensorType
+from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, StateSpec, TensorType
+from etwgpu.ir.graph_edits import NodeWriter
 from etwgpu.ir.sym import Size
 from etwgpu.llm.engine.sequence import MAX_LOGPROBS
 
@@ -28,30 +29,23 @@ class Board(NamedTuple):
         return -(-self.vocabulary // 32)
 
 
-class _Writer:
+class _Writer(NodeWriter):
     """No file has a negative id, so these are free without a look at its nodes."""
 
     def __init__(self, board: Board) -> None:
-        self.graph = Graph()
-        self._ids = itertools.count(-1, -1)
+        super().__init__(Graph())
+        self.ids = itertools.count(-1, -1)
+        self.graph = Graph(nodes=self.nodes)
         self.logits = self._state(f"{board.prefix}logits", F32, board.sequences, board.vocabulary)
         self.tokens = self._state(f"{board.prefix}tokens", I64, board.sequences)
 
     def input(self, name: str, dtype: DType, *shape: Size) -> Ref:
-        self.graph.inputs.append(InputSpec(next(self._ids), name, TensorType(dtype, shape)))
+        self.graph.inputs.append(InputSpec(next(self.ids), name, TensorType(dtype, shape)))
         return Ref(self.graph.inputs[-1].id)
 
     def integer(self, name: str, size: Size) -> Ref:
-        self.graph.inputs.append(InputSpec(next(self._ids), name, size))
+        self.graph.inputs.append(InputSpec(next(self.ids), name, size))
         return Ref(self.graph.inputs[-1].id)
-
-    def add(self, op: str, *args: Argument, **kwargs: Argument) -> Ref:
-        return self.add_several(1, op, *args, **kwargs)[0]
-
-    def add_several(self, count: int, op: str, *args: Argument, **kwargs: Argument) -> list[Ref]:
-        ids = tuple(itertools.islice(self._ids, count))
-        self.graph.nodes.append(Node(op, args, kwargs, ids))
-        return list(map(Ref, ids))
 
     def first_rows(self, state: Ref, count: Size) -> Ref:
         return self.add("aten.slice_copy.Tensor", state, 0, 0, count)
@@ -66,7 +60,7 @@ class _Writer:
         self.graph.outputs = [tokens]
 
     def _state(self, name: str, dtype: DType, *shape: int) -> Ref:
-        self.graph.states.append(StateSpec(next(self._ids), name, "", TensorType(dtype, shape)))
+        self.graph.states.append(StateSpec(next(self.ids), name, "", TensorType(dtype, shape)))
         return Ref(self.graph.states[-1].id)
 
 
@@ -86,9 +80,8 @@ def model_step(
             row = writer.add("aten.clamp.default", writer.add("aten.bitwise_not.default", value), 0)
             drawn = writer.add("aten.index.Tensor", writer.tokens, [row])
             value = writer.add("aten.where.self", writer.add("aten.lt.Scalar", value, 0), drawn, value)
-        writer.graph.nodes.append(Node("aten._to_copy.default", (value,), {"dtype": kind.dtype}, (spec.id,)))
-    before = writer.graph.nodes
-    writer.graph.nodes = []
+        writer.nodes.append(Node("aten._to_copy.default", (value,), {"dtype": kind.dtype}, (spec.id,)))
+    before = len(writer.nodes)
     # Some models give the logits of every position.
     by_position = writer.add("aten.view_copy.default", model.outputs[0], [count, -1, board.vocabulary])
     logits = writer.add("aten.select_copy.int", by_position, 1, -1)
@@ -99,7 +92,7 @@ def model_step(
         model,
         inputs=own.inputs,
         states=[*(states.get(state.name, state) for state in model.states), *own.states],
-        nodes=before + model.nodes + own.nodes,
+        nodes=own.nodes[:before] + model.nodes + own.nodes[before:],
         outputs=own.outputs,
     )
 
@@ -131,6 +124,9 @@ def scorer(board: Board) -> Graph:
     writer.integer("sequences", count)
     scores = writer.add("aten._log_softmax.default", writer.first_rows(writer.logits, count), 1, False)
     chosen = writer.add("aten.unsqueeze_copy.default", writer.first_rows(writer.tokens, count), 1)
-    likeliest = writer.add_several(2, "aten.topk.default", scores, min(MAX_LOGPROBS, board.vocabulary))
-    writer.graph.outputs = [writer.add("aten.gather.default", scores, 1, chosen), *likeliest]
+    likeliest = next(writer.ids), next(writer.ids)
+    writer.nodes.append(
+        Node("aten.topk.default", (scores, min(MAX_LOGPROBS, board.vocabulary)), {}, likeliest)
+    )
+    writer.graph.outputs = [writer.add("aten.gather.default", scores, 1, chosen), *map(Ref, likeliest)]
     return writer.graph

@@ -30,8 +30,6 @@ LEAST_CHUNK = 5
 # Keys are padded to a multiple of this, so that a step's sizes seldom change.
 KEY_BUCKET = 256
 _USUAL_BATCH = 8
-_USUAL_CHUNK = 64
-_USUAL_KEYS = 512
 _SUFFIXES = ("", layout.LONG)
 # Each engine of a program has states of its own.
 _numbers: weakref.WeakKeyDictionary[Program, Iterator[int]] = weakref.WeakKeyDictionary()
@@ -168,8 +166,8 @@ class PagedModel(Model):
     def _graph(self, step: Step) -> Graph:
         context, _, sequences, _, chunk = self.limits
         count = sym.symbol("sequences", 2, sequences, _USUAL_BATCH) if len(step.sequences) > 1 else 1
-        length = sym.symbol("length", LEAST_CHUNK, chunk, _USUAL_CHUNK) if step.length > 1 else 1
-        keys = sym.symbol("keys", min(KEY_BUCKET, context), context, _USUAL_KEYS)
+        length = sym.symbol("length", LEAST_CHUNK, chunk, layout.USUAL_CHUNK) if step.length > 1 else 1
+        keys = sym.symbol("keys", min(KEY_BUCKET, context), context, layout.USUAL_KEYS)
         kinds = [TensorType(DType.int64, (count, size)) for size in (length, length, keys, 2)]
         graph = self.program.method(layout.STEP + _SUFFIXES[step.kind]).sole_executable.graph
         states = {s.name: replace(self._states[s.name], id=s.id, update=s.update) for s in graph.states}

@@ -21,8 +21,6 @@ from etwgpu.ir.graph_edits import NodeWriter
 from etwgpu.llm import layout
 from etwgpu.llm.export import caches, paged
 
-_USUAL_LENGTH = 64
-
 
 class Recorded(NamedTuple):
     """The keys of the graph's constants are names of the model's weights, or those of `data`.
@@ -133,9 +131,8 @@ class _Calls:
         recorder = Recorder(self.memory)
         with _watched(self.model, recorder), recorder:
             tokens = recorder.input("input_ids", (1, length), torch.int64)
-            positions = (torch.arange(length) + recorder.input("cache_position", (length,), torch.int64)[0])[
-                None
-            ]
+            start = recorder.input("cache_position", (length,), torch.int64)[0]
+            positions = (torch.arange(length) + start)[None]
             rows = torch.zeros(1, 2, dtype=torch.int64)
             call = caches.Call(recorder, self.context, self.dtype, positions, first, None, rows)
             logits, cache = self._logits(call, tokens, torch.ones(1, first + length, dtype=torch.int64))
@@ -166,7 +163,7 @@ def _taking(graph: Graph, chunk: int) -> Graph:
     """Its first two inputs get the types that `forward` has."""
     if not graph.states:
         raise Unsupported("it does not use transformers' cache")
-    length = sym.symbol("length", 1, chunk, min(_USUAL_LENGTH, chunk)) if chunk > 1 else 1
+    length = sym.symbol("length", 1, chunk, layout.USUAL_CHUNK) if chunk > 1 else 1
     tokens, positions, *others = graph.inputs
     tokens = replace(tokens, type=TensorType(DType.int64, (1, length)))
     positions = replace(positions, type=TensorType(DType.int64, (length,)))

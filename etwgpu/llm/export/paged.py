@@ -14,7 +14,6 @@ from etwgpu.llm import layout
 # Of the recording. `mask` is zero at the padding, and `past` counts the keys before the call's own.
 INPUTS = ("tokens", "positions", "slots", "mask", "past", "rows")
 _COMPARISONS = tuple(f"aten.{name}.Tensor" for name in ("lt", "le", "gt", "ge", "eq", "ne"))
-_USUAL_KEYS = 512
 
 
 def require_indifference_to_padding(graph: Graph) -> None:
@@ -63,7 +62,7 @@ def _forward(recorded: Graph, length: Size, context: int) -> Graph:
 def _step(recorded: Graph, length: Size, context: int) -> Graph:
     writer = NodeWriter(recorded)
     count = sym.symbol("sequences", 1, layout.MAX_SEQUENCES, 1)
-    keys = sym.symbol("keys", 1, context, _USUAL_KEYS)
+    keys = sym.symbol("keys", 1, context, layout.USUAL_KEYS)
     inputs = _inputs(
         writer, tokens=(count, length), positions=(count, length), slots=(count, keys), rows=(count, 2)
     )

@@ -51,9 +51,7 @@ def render(template: str, root: Attention, job: Job, module: Module, **settings:
     depth, width = quads(root)
     return _TEMPLATES.get_template(template).render(
         key_range=declare_key_range(root, job, module),
-        load_q=_loader("load_q", root.q, job, module),
-        load_k=_loader("load_k", root.k, job, module),
-        load_v=_loader("load_v", root.v, job, module),
+        load_q=declare_loader("load_q", root.q, job, module),
         biased=_biased(root, job, module),
         finish=declare_finish(root, job, module),
         size=module.size,
@@ -94,7 +92,7 @@ def declare_key_range(root: Attention, job: Job, module: Module) -> str:
     return code.declare("key_range", "vec2i")
 
 
-def _loader(name: str, operand: Tensor, job: Job, module: Module) -> str:
+def declare_loader(name: str, operand: Tensor, job: Job, module: Module) -> str:
     """Four elements of a row, with zeros past its end."""
     *batch, rows, length = operand.shape
     code = Function(module, {"batch": sym.product(batch), "row": rows, "quad": sym.ceil_div(length, 4)})

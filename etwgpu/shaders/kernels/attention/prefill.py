@@ -81,6 +81,8 @@ def prefill(root: Attention, job: Job, when: Size) -> Kernel:
         root,
         job,
         module,
+        load_k=operands.declare_loader("load_k", root.k, job, module),
+        load_v=operands.declare_loader("load_v", root.v, job, module),
         block=block,
         down=down,
         ranges_differ=root.key_range is not None,
