@@ -1,10 +1,12 @@
 """What an fx node calls, and where it came from."""
 
+import operator
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import PureWindowsPath
 from typing import Any
 
+import torch
 from torch.fx import Graph, GraphModule, Node
 
 # The ops of stand_ins.py, by the ATen ops that they mean.
@@ -15,6 +17,7 @@ _MEANINGS = {
     "etwgpu.select_scatter.default": "aten.select_scatter.default",
     "etwgpu.position.default": "sym_min",
 }
+_ALIASES = ("aten.alias.default", "aten.detach.default", "aten.lift_fresh.default")
 
 
 def op_name(target: Any) -> str:
@@ -26,12 +29,31 @@ def op_name(target: Any) -> str:
     return _MEANINGS.get(name, name)
 
 
+def copying_name(target: Any) -> str:
+    """Like `op_name`, but a view is called like the op that copies it."""
+    name = op_name(target)
+    if name in _ALIASES:
+        return "aten.alias_copy.default"
+    if not name.startswith("aten.") or not getattr(target, "is_view", False):
+        return name
+    packet, _, overload = name.rpartition(".")
+    return f"{packet}_copy.{overload}"
+
+
+def resolved(name: str) -> Any:
+    """The op of that name, unless the library that defines it is not loaded."""
+    found: Any = torch.ops
+    for part in name.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
 def unwrapped(node: Node) -> tuple[str, tuple[Any, ...], dict[str, Any]]:
     """The op of `node` and its arguments. Tracing wraps a custom op that changes an argument.
 
     The wrapper's results are the op's own, and then the changed tensors. A lowering gives the same.
     """
-    name = op_name(node.target)
+    name = copying_name(node.target)
     given = dict(node.kwargs)
     if not name.startswith("auto_functionalized"):
         return name, node.args, given
@@ -56,6 +78,20 @@ def arguments(node: Node) -> dict[str, Any]:
     schema = getattr(node.target, "_schema", None)
     names = [argument.name for argument in schema.arguments] if schema else []
     return {**dict(zip(names, node.args)), **node.kwargs}
+
+
+def base(node: Node, is_view: Callable[[Node], bool] = lambda node: True) -> Node:
+    """The tensor whose memory `node` may share, through views and ops that work in place.
+
+    `is_view` is asked about each op whose schema allows that.
+    """
+    while node.op == "call_function" and node.args and isinstance(source := node.args[0], Node):
+        viewer = source if node.target is operator.getitem else node
+        schema = getattr(viewer.target, "_schema", None)
+        if not schema or not schema.returns or schema.returns[0].alias_info is None or not is_view(viewer):
+            break
+        node = source
+    return node
 
 
 def origin(node: Node) -> tuple[str, str]:

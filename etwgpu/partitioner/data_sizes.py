@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from etwgpu.backend.draft import Draft
-from etwgpu.backend.nodes import calls, graphs
+from etwgpu.backend.nodes import base, calls, graphs
 from etwgpu.backend.stand_ins import POSITION, STAND_INS, depends_on_data
 from etwgpu.partitioner import dynamic_sizes, state
 
@@ -25,7 +25,7 @@ def with_plain_bounds(program: ExportedProgram) -> ExportedProgram:
     torch makes up a new size each time that it takes such a slice, and mixes them up after a write.
     """
     written = set().union(*map(state.written_bases, graphs(program.graph_module)))
-    if not any(state.base(node) in written for node in filter(_has_open_bounds, calls(program.graph_module))):
+    if not any(base(node) in written for node in filter(_has_open_bounds, calls(program.graph_module))):
         return program
     draft = Draft(program)
     positions: dict[tuple[Node, str], Node] = {}

@@ -2,9 +2,31 @@
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch.fx import Graph, Node
+
+
+def delegates(
+    graph: Graph, fixed: set[Node], refusal: Callable[[Node], str | None]
+) -> tuple[list[list[Node]], dict[Node, str]]:
+    """The nodes of each delegate, in running order, and why each other node stays outside."""
+    nodes = [node for node in graph.nodes if node.op == "call_function"]
+    reasons = {
+        node: reason for node in nodes if node.target is not operator.getitem and (reason := refusal(node))
+    }
+    while True:
+        supported: set[Node] = set()
+        for node in nodes:
+            if node.args[0] in supported if node.target is operator.getitem else node not in reasons:
+                supported.add(node)
+        groups = group(graph, supported, fixed)
+        found = {node: reason for each in groups for node, reason in obstacles(each).items()}
+        if not found:
+            return groups, reasons
+        for node, reason in found.items():
+            reasons[node.all_input_nodes[0] if node.target is operator.getitem else node] = reason
 
 
 def group(graph: Graph, supported: set[Node], fixed: set[Node]) -> list[list[Node]]:

@@ -2,7 +2,6 @@
 
 import collections
 import logging
-import operator
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,18 +10,16 @@ from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, Par
 from executorch.exir.passes.executorch_prim_ops_registry import is_sym_op
 from torch.export import ExportedProgram
 from torch.export.graph_signature import OutputKind
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from etwgpu import ops
 from etwgpu.backend.aliases import without_aliases
-from etwgpu.backend.from_sympy import Translator, remember_ranges
-from etwgpu.backend.nodes import calls, graphs, located, op_name, origin, unwrapped
+from etwgpu.backend.from_sympy import remember_ranges
+from etwgpu.backend.nodes import calls, graphs, located, op_name, origin, resolved, unwrapped
 from etwgpu.backend.preprocess import METHOD, Settings, WgpuBackend
 from etwgpu.backend.quantization import packing
 from etwgpu.backend.signature import PartitionedMethod
-from etwgpu.errors import ExportError, Unsupported
-from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import TensorType
+from etwgpu.errors import ExportError
 from etwgpu.ir.signature import Omission, Signature
 from etwgpu.partitioner import (
     branches,
@@ -34,6 +31,7 @@ from etwgpu.partitioner import (
     state,
     strides,
 )
+from etwgpu.partitioner.judge import Judge
 from etwgpu.serialization import checks
 
 _log = logging.getLogger("etwgpu")
@@ -96,15 +94,15 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         return data_sizes.with_stand_ins(program, whole)
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Callable[[Node], bool] | None]:
-        translator = Translator(self.settings.narrow_f64)
+        judge = Judge(self.settings.narrow_f64, self._verdicts)
         whole = {
-            name: op for name in sorted(ops.KEEP_WHOLE) if (op := _resolve(name)) and not self._barred(name)
+            name: op for name in sorted(ops.KEEP_WHOLE) if (op := resolved(name)) and not self._barred(name)
         }
 
         def accepted(node: Node) -> bool:
             if node.target in checked_ops.CHECKED:
                 return True
-            return op_name(node.target) in whole and self._refusal(node, translator) is None
+            return op_name(node.target) in whole and self._refusal(node, judge) is None
 
         nodes = calls(ep.graph_module)
         verdicts = collections.defaultdict(set)
@@ -126,7 +124,7 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         dynamic_sizes.warn_of_fixed(program)
         state.rename_arguments(program)
         exact_scalars.widen_operands(program)
-        translator = Translator(self.settings.narrow_f64)
+        judge = Judge(self.settings.narrow_f64, self._verdicts)
         placeholders = program.graph.find_nodes(op="placeholder")
         specs = zip(placeholders, program.graph_signature.input_specs, strict=True)
         stored = {node: spec.target for node, spec in specs if spec.kind in state.STORED}
@@ -134,7 +132,7 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
         groups: list[list[Node]] = []
         omissions = []
         for graph in graphs(program.graph_module):
-            found, reasons = self._group(graph, set(stored), translator)
+            found, reasons = grouping.delegates(graph, set(stored), lambda node: self._refusal(node, judge))
             groups += found
             for node, reason in reasons.items():
                 _check_emittable(node, reason)
@@ -168,27 +166,6 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
                     f"so the file cannot say that. Use etwgpu.export, or copy into it from a .clone()."
                 )
 
-    def _group(
-        self, graph: Graph, stored: set[Node], translator: Translator
-    ) -> tuple[list[list[Node]], dict[Node, str]]:
-        nodes = [node for node in graph.nodes if node.op == "call_function"]
-        reasons = {
-            node: reason
-            for node in nodes
-            if node.target is not operator.getitem and (reason := self._refusal(node, translator))
-        }
-        while True:
-            supported: set[Node] = set()
-            for node in nodes:
-                if node.args[0] in supported if node.target is operator.getitem else node not in reasons:
-                    supported.add(node)
-            groups = grouping.group(graph, supported, stored)
-            found = {node: reason for group in groups for node, reason in grouping.obstacles(group).items()}
-            if not found:
-                return groups, reasons
-            for node, reason in found.items():
-                reasons[node.all_input_nodes[0] if node.target is operator.getitem else node] = reason
-
     def _barred(self, name: str) -> str | None:
         spellings = {name, name.rpartition(".")[0]}
         if spellings & self.block:
@@ -198,31 +175,11 @@ class WgpuPartitioner(Partitioner):  # type: ignore[misc]
             _NOT_ALLOWED if self.allow is not None and not sizes_only and not spellings & self.allow else None
         )
 
-    def _refusal(self, node: Node, translator: Translator) -> str | None:
-        name, positional, named = unwrapped(node)
+    def _refusal(self, node: Node, judge: Judge) -> str | None:
+        name = unwrapped(node)[0]
         if name in _NOT_OPS:
             return "it is control flow or another delegate"
-
-        def described(source: Node) -> Any:
-            if isinstance(value := source.meta.get("val"), torch.SymFloat):
-                # The host works out a float that follows from sizes, just as it does a fixed one.
-                of_sizes = all(symbol.is_integer for symbol in value.node.expr.free_symbols)
-                return 1.5 if of_sizes else TensorType(DType.float32, ())
-            found = translator.argument(value, described)
-            widened = _chooses_scales(source) and found.dtype is DType.float64
-            return TensorType(DType.float32, found.shape) if widened else found
-
-        try:
-            translator.argument(node.meta.get("val"), described)
-            args = translator.argument(positional, described)
-            kwargs = {key: translator.argument(arg, described) for key, arg in named.items()}
-        except Unsupported as error:
-            return str(error)
-        # Layers repeat. The text tells 1 from 1.0, and the types tell symbols of equal name apart.
-        key = (name, repr((args, kwargs)), *checks.flat([args, *kwargs.values()]))
-        if key not in self._verdicts:
-            self._verdicts[key] = self._barred(name) or ops.refusal(name, tuple(args), kwargs)
-        return self._verdicts[key]
+        return self._barred(name) or judge.refusal(node)
 
 
 def _check_emittable(node: Node, reason: str) -> None:
@@ -249,26 +206,12 @@ def _is_needed(node: Node) -> bool:
     return any(map(_is_needed, node.users))
 
 
-def _chooses_scales(node: Node) -> bool:
-    """Such a scale is computed in float32 and only then widened, so the GPU loses nothing of it."""
-    source = node.all_input_nodes[0] if node.target is operator.getitem else None
-    return source is not None and op_name(source.target).startswith("quantized_decomposed.choose_qparams")
-
-
-def _resolve(name: str) -> Any:
-    """The op of that name, unless the library that defines it is not loaded."""
-    found: Any = torch.ops
-    for part in name.split("."):
-        found = getattr(found, part, None)
-    return found
-
-
 def _names(given: Iterable[Any]) -> frozenset[str]:
     names = set()
     for op in [given] if isinstance(given, str) else given:
         packet = getattr(op, "_qualified_op_name", None) if not hasattr(op, "_overloadname") else None
         name = (op if isinstance(op, str) else packet or op_name(op)).replace("::", ".")
-        if name not in ops.names() and not ("." in name and _resolve(name)):
+        if name not in ops.names() and not ("." in name and resolved(name)):
             raise ExportError(f"{op!r} is not an op. Name one like 'aten.add' or 'aten.add.Tensor'.")
         names.add(name)
     return frozenset(names)

@@ -1,8 +1,6 @@
 """Keeps the writes to buffers and arguments that torch and ExecuTorch would lose, or refuses them."""
 
 import collections
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +10,7 @@ from torch.fx import Graph, Node
 
 from etwgpu.backend.buffers import Buffer, check_apart, place, stored_tensor
 from etwgpu.backend.draft import Draft
-from etwgpu.backend.nodes import arguments, located
+from etwgpu.backend.nodes import arguments, base, located
 from etwgpu.backend.workarounds import ASSIGNMENT
 from etwgpu.errors import ExportError
 
@@ -23,20 +21,6 @@ TOO_LATE = (
     "to_edge has already run, so the partitioner cannot mend that. "
     "Use etwgpu.export or to_edge_transform_and_lower"
 )
-
-
-def base(node: Node, is_view: Callable[[Node], bool] = lambda node: True) -> Node:
-    """The tensor whose memory `node` may share, through views and ops that work in place.
-
-    `is_view` is asked about each op whose schema allows that.
-    """
-    while node.op == "call_function" and node.args and isinstance(source := node.args[0], Node):
-        viewer = source if node.target is operator.getitem else node
-        schema = getattr(viewer.target, "_schema", None)
-        if not schema or not schema.returns or schema.returns[0].alias_info is None or not is_view(viewer):
-            break
-        node = source
-    return node
 
 
 def written_bases(graph: Graph) -> set[Node]:

@@ -12,9 +12,9 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from etwgpu.backend.draft import Draft
-from etwgpu.backend.nodes import calls, graphs, located, op_name
+from etwgpu.backend.nodes import base, calls, graphs, located, op_name
 from etwgpu.errors import ExportError
-from etwgpu.partitioner.state import TOO_LATE, base
+from etwgpu.partitioner.state import TOO_LATE
 
 _aten = torch.ops.aten
 _WINDOWS = ("aten.as_strided.default", "aten.as_strided_copy.default")

@@ -26,7 +26,18 @@ Data = Callable[[str], memoryview]
 Ready = Callable[[Shader, bool], object]
 
 # The folders of the package that no plan depends on.
-_UNRELATED = ("__pycache__", "backend", "bridge", "cli", "llm", "partitioner", "profiler", "testing", "web")
+_UNRELATED = (
+    "__pycache__",
+    "backend",
+    "bridge",
+    "cli",
+    "dynamo",
+    "llm",
+    "partitioner",
+    "profiler",
+    "testing",
+    "web",
+)
 # Size expressions are interned in one table, which two planners must not write at once.
 _planning = threading.RLock()
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from etwgpu import ops
 from etwgpu.backend.from_fx import contents
 from etwgpu.backend.from_sympy import Translator
-from etwgpu.backend.nodes import op_name
+from etwgpu.backend.nodes import copying_name, op_name
 from etwgpu.backend.recording.shells import Layout, Shell, result_layouts, signature
 from etwgpu.errors import Unsupported
 from etwgpu.ir import graph_edits
@@ -109,8 +109,7 @@ class Recorder(TorchDispatchMode):
         if op._schema.is_mutable:
             with self:
                 return self._in_place(op, args, kwargs)
-        if op.is_view:
-            name = _name_of_view(op)
+        name = copying_name(op)
         layouts = self._layouts(op, name, args, kwargs)
         if isinstance(layouts, str):
             return self._decomposed(op, args, kwargs, f"{name}: {layouts}")
@@ -179,7 +178,7 @@ class Recorder(TorchDispatchMode):
         value = self._value(tensor)
         if value.base is not None and (base_ref := self._read(value.base.tensor)) != value.base_ref:
             args = (value.base.tensor, *value.args)
-            value.ref = self._add(_name_of_view(value.op), args, {}, value.part + 1)[-1]
+            value.ref = self._add(copying_name(value.op), args, {}, value.part + 1)[-1]
             value.base_ref = base_ref
         return value.ref
 
@@ -229,13 +228,6 @@ class Recorder(TorchDispatchMode):
         if isinstance(value, list | tuple):
             return [self._argument(item) for item in value]
         return self._translator.argument(value, repr)
-
-
-def _name_of_view(op: Any) -> str:
-    if op in _ALIASES:
-        return "aten.alias_copy.default"
-    packet, _, overload = op_name(op).rpartition(".")
-    return f"{packet}_copy.{overload}"
 
 
 def _source_line() -> str:

@@ -62,6 +62,13 @@ class WeightStore:
         """A store over the same data, with a state of its own."""
         return WeightStore(self.device, self._data, part=self._part)
 
+    def sibling(self, data: Data) -> "WeightStore":
+        """A store over other data, which shares the weights that have the same key."""
+        other = WeightStore(self.device, data)
+        other._weights = self._weights
+        other.derived = self.derived
+        return other
+
     def get(self, spec: Buffer) -> GPUBuffer:
         """The buffer of a weight or a state."""
         self.check_open()
