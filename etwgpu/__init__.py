@@ -6,6 +6,7 @@ from etwgpu import errors
 from etwgpu.errors import DeviceError, Error, ExportError, FormatError, InputError, Unsupported
 
 if TYPE_CHECKING:
+    import etwgpu.custom as custom
     import etwgpu.testing as testing
     from etwgpu.backend.quantization.pt2e import WgpuQuantizer
     from etwgpu.exporter import export
@@ -26,6 +27,7 @@ __all__ = [
     "Unsupported",
     "WgpuPartitioner",
     "WgpuQuantizer",
+    "custom",
     "export",
     "load",
     "testing",
@@ -38,6 +40,7 @@ _HOMES = {
     "Program": "runtime.program",
     "WgpuPartitioner": "partitioner.partitioner",
     "WgpuQuantizer": "backend.quantization.pt2e",
+    "custom": "custom",
     "export": "exporter",
     "load": "runtime.program",
     "runtime": "runtime",

@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from etwgpu.backend import workarounds
 from etwgpu.backend.aliases import without_aliases
 from etwgpu.backend.buffers import shared_names
+from etwgpu.backend.hugging_face import without_cache
 from etwgpu.backend.nodes import arguments, calls, op_name, origin
 from etwgpu.backend.preprocess import Settings, WeightWriter
 from etwgpu.backend.signature import PartitionedMethod
@@ -24,6 +25,7 @@ from etwgpu.errors import Error, ExportError
 from etwgpu.ir.graph import Graph
 from etwgpu.partitioner import declared_sizes
 from etwgpu.partitioner.partitioner import WgpuPartitioner
+from etwgpu.runtime.methods.hugging_face import arrays_of, is_batch
 from etwgpu.serialization import blob
 from etwgpu.serialization.files import replacing
 from etwgpu.serialization.model import SIGNATURE_KEY
@@ -54,7 +56,8 @@ def export(
         model: A module, a function, a module's bound method or an `ExportedProgram`. A dict of these
             by name gives a file with several methods; `example`, `kwargs` and `dynamic_shapes` are
             then dicts by name too.
-        example: The positional arguments of a typical call, as a tuple or a single tensor.
+        example: The positional arguments of a typical call, as a tuple or a single tensor. A
+            tokenizer's or a processor's result stands for the keyword arguments.
         kwargs: Its keyword arguments.
         dynamic_shapes: As for `torch.export.export`, and so is `strict`.
         precision: "f32" or "f16".
@@ -150,6 +153,9 @@ def _trace(model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, *, strict
     if not callable(model):
         raise ExportError(f"model is a {type(model).__name__}; pass a module, function or ExportedProgram.")
     args = () if example is None else tuple(example) if isinstance(example, list | tuple) else (example,)
+    module = model if isinstance(model, torch.nn.Module) else _module(model)
+    if len(args) == 1 and is_batch(args[0]):
+        args, kwargs = _from_batch(module, args[0], kwargs or {})
     # Tracing takes two arguments that are one tensor for one argument.
     seen: set[int] = set()
 
@@ -159,17 +165,26 @@ def _trace(model: Any, example: Any, kwargs: Any, dynamic_shapes: Any, *, strict
         return tensor.detach().clone() if repeated else tensor
 
     args, kwargs = pytree.tree_map_only(torch.Tensor, distinct, (args, dict(kwargs or {})))
-    module = model if isinstance(model, torch.nn.Module) else _module(model)
 
     def traced(strict: bool) -> ExportedProgram:
         try:
-            with torch.no_grad():
+            with torch.no_grad(), without_cache(model):
                 return torch.export.export(module, args, kwargs, dynamic_shapes=dynamic_shapes, strict=strict)
         except Exception as error:
             raise NotTraceable(f"torch.export cannot trace this model: {error}") from error
 
     dims = declared_sizes.declared(module, args, kwargs, dynamic_shapes)
     return declared_sizes.trace_keeping(lambda: declared_sizes.trace_through_floats(traced, strict), dims)
+
+
+def _from_batch(module: torch.nn.Module, batch: Any, kwargs: Any) -> tuple[tuple[Any, ...], Any]:
+    """What a tokenizer or a processor gave is the model's keyword arguments, or else its one argument."""
+    tensors = {name: torch.as_tensor(value) for name, value in arrays_of(batch).items()}
+    try:
+        inspect.signature(module.forward).bind(**tensors, **kwargs)
+    except TypeError:
+        return (tensors,), kwargs
+    return (), {**tensors, **kwargs}
 
 
 def _sizes_as_traced(programs: Iterable[ExportedProgram]) -> AbstractContextManager[Any]:

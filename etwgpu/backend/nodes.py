@@ -9,13 +9,17 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-# The ops of stand_ins.py, by the ATen ops that they mean.
+# The ops of stand_ins.py and whole_ops.py, by the ATen ops that they mean.
 _MEANINGS = {
     "etwgpu.slice_copy.default": "aten.slice_copy.Tensor",
     "etwgpu.slice_scatter.default": "aten.slice_scatter.default",
     "etwgpu.select_copy.default": "aten.select_copy.int",
     "etwgpu.select_scatter.default": "aten.select_scatter.default",
     "etwgpu.position.default": "sym_min",
+    "etwgpu.lstm.default": "aten.lstm.input",
+    "etwgpu.gru.default": "aten.gru.input",
+    "etwgpu.rnn_tanh.default": "aten.rnn_tanh.input",
+    "etwgpu.rnn_relu.default": "aten.rnn_relu.input",
 }
 _ALIASES = ("aten.alias.default", "aten.detach.default", "aten.lift_fresh.default")
 

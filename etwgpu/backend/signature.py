@@ -96,4 +96,7 @@ def tree(spec: Any) -> Tree:
         # pytree's type for a namedtuple is the factory function; torch.return_types are classes.
         return Tree("namedtuple", children, getattr(context, "_fields", None) or spec.type.__match_args__)
     is_dict = kind.__module__ in ("builtins", "collections") and issubclass(kind, dict)
-    return Tree("dict" if is_dict else "record", children, checks.keys(context, len(children)))
+    keys = checks.keys(context, len(children))
+    if is_dict:
+        return Tree("dict", children, keys)
+    return Tree("record", children, keys, f"{kind.__module__}:{kind.__qualname__}")

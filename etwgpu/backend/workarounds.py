@@ -9,6 +9,7 @@ import importlib.metadata
 import logging
 import pkgutil
 import re
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ from torch.fx.passes.infra.pass_base import PassResult
 from torch.utils import _pytree as pytree
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from etwgpu.backend import whole_ops
 from etwgpu.backend.nodes import graphs
 
 # What ExecuTorch's memory plan is told of a size that has no upper bound. Our runtime never reads that plan.
@@ -118,12 +120,30 @@ def _silent_logger(logger: logging.Logger) -> logging.Logger:
     return logging.Logger(logger.name, logging.ERROR)
 
 
+def _from_zero(new_size: Any) -> Any:
+    """torchvision's `nms` takes this function's default, which asserts that two boxes or more are kept."""
+    return functools.partialmethod(new_size, min=0)
+
+
 _PATCHES = (
+    Patch(
+        "torch",
+        (2, 11),
+        (2, 15),
+        "torch._library.fake_impl.FakeImplCtx",
+        "create_unbacked_symint",
+        _from_zero,
+    ),
     Patch("torch", (2, 11), (2, 15), "torch._export.non_strict_utils", "log", _silent_logger),
     Patch("torch", (2, 11), (2, 15), "torch.export._trace", "_verify_nn_module_stack", _allowing_assignments),
     Patch(
         "torch", (2, 11), (2, 13), "torch._decomp.decompositions", "one_layer_lstm", _squeezing_lstm_states
     ),
+    *(
+        Patch("torch", (2, 11), (2, 15), "torch._VF", name, functools.partial(whole_ops.recurrent, name))
+        for name in whole_ops.RECURRENT
+    ),
+    Patch("torch", (2, 11), (2, 15), "torchvision.ops:batched_nms", "__code__", whole_ops.batched_nms_code),
     # Each table of decompositions searches all ops again, which triples a small export's time.
     Patch("torch", (2, 11), (2, 15), "torch._export.utils", "_materialize_cpp_cia_ops", functools.cache),
     Patch("torch", (2, 11), (2, 15), "torch._export.utils", "_is_preservable_cia_op", functools.cache),
@@ -147,6 +167,8 @@ _lock = threading.RLock()
 def patched() -> Iterator[None]:
     with _lock, contextlib.ExitStack() as undo:
         for patch in _PATCHES:
+            if patch.owner.startswith("torchvision") and "torchvision" not in sys.modules:
+                continue
             owner = pkgutil.resolve_name(patch.owner)
             if patch.needed and hasattr(owner, patch.name):
                 original = getattr(owner, patch.name)

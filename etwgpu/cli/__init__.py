@@ -24,6 +24,7 @@ COMMANDS = {
     "cache": "list or clear the language models that were exported into the cache",
     "web": "write a static site that runs a file in a browser",
 }
+_WITHOUT_OPS = ("doctor", "cache")
 FAILED = 1
 MISTAKE = 2
 NO_DEVICE = 3
@@ -45,8 +46,24 @@ def _parser(chosen: str | None) -> argparse.ArgumentParser:
             command.description = module.__doc__
             module.arguments(command)
             command.add_argument("--json", action="store_true", help="print JSON instead of text")
+            if name not in _WITHOUT_OPS:
+                about = "import this module first, such as one that defines your own ops"
+                command.add_argument(
+                    "--import", action="append", dest="modules", metavar="MODULE", help=about
+                )
             command.set_defaults(run=module.run)
     return parser
+
+
+def _import(name: str) -> None:
+    """As with `python -m`, the current folder is searched first."""
+    sys.path.insert(0, "")
+    try:
+        importlib.import_module(name.removesuffix(".py"))
+    except Exception as error:
+        raise Error(f"Cannot import {name}: {type(error).__name__}: {error}") from error
+    finally:
+        sys.path.remove("")
 
 
 def version() -> str:
@@ -69,6 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if args.command is None:
             print(f"etwgpu {version()}" if args.version else parser.format_help())
             return 0 if args.version else MISTAKE
+        for name in vars(args).get("modules") or ():
+            _import(name)
         code = args.run(args) or 0
         sys.stdout.flush()
         return int(code)

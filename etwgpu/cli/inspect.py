@@ -8,13 +8,16 @@ from typing import Any
 
 from etwgpu import planner
 from etwgpu.cli import common
-from etwgpu.errors import Unsupported
+from etwgpu.cli.remedies import remedy
+from etwgpu.errors import DeviceError, Unsupported
 from etwgpu.ir import sym
 from etwgpu.ir.graph import TensorType
-from etwgpu.plan.plan import Dispatch, Port
+from etwgpu.plan.plan import Dispatch, Options, Port
 from etwgpu.plan.target import Target
 from etwgpu.planner.explain import Explainer
+from etwgpu.runtime.gpu.device import get_device
 from etwgpu.runtime.methods.from_pte import steps_of
+from etwgpu.runtime.methods.interpreter import undo_of
 from etwgpu.runtime.methods.steps import GpuStep, HostStep, MethodSteps
 from etwgpu.serialization import checks, model, pte
 
@@ -24,6 +27,7 @@ _ACTIVATIONS = ("input", "output", "scratch")
 def arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("program", type=Path, help="a .pte file")
     common.data_option(parser)
+    common.device_option(parser)
     parser.add_argument("--ops", action="store_true", help="also count the ops on the GPU")
     parser.add_argument(
         "--ir", action="store_true", help="also print the tensors after each of the planner's passes"
@@ -34,21 +38,36 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     file = model.read(args.program, args.data)
     planned = steps_of(file)
+    device, target = _device(args.device)
     methods = {
-        name: _describe(file, name, planned[name], args) for name in common.progress(list(planned), "methods")
+        name: _describe(file, name, planned[name], target, args)
+        for name in common.progress(list(planned), "methods")
     }
     nbytes = args.program.stat().st_size
-    lines = [f"{args.program}: {common.size(nbytes)}"]
+    lines = [f"{args.program}: {common.size(nbytes)}, planned for {device}"]
     for name, method in methods.items():
         lines += ["", name, common.table(_rows(method, args.ops), indent=2)]
         for part in (*method.get("ir", ()), *method.get("shaders", ())):
             lines += ["", f"// {name}: {part['title']}", part["text"]]
-    common.emit(args, {"file": str(args.program), "bytes": nbytes, "methods": methods}, *lines)
+    common.emit(
+        args, {"file": str(args.program), "bytes": nbytes, "device": device, "methods": methods}, *lines
+    )
+
+
+def _device(wanted: str | None) -> tuple[str, Target]:
+    """Kernels differ between devices, so the plans are those that a call would play here."""
+    try:
+        device = get_device(wanted)
+    except DeviceError:
+        if wanted:
+            raise
+        return "WebGPU's default limits", Target()
+    return device.name, device.target
 
 
 @dataclass
 class _Planned:
-    """What a method's graphs come to, on a device with WebGPU's default limits."""
+    """What a method's graphs come to."""
 
     dispatches: int = 0
     activation_bytes: sym.Size = 0
@@ -60,14 +79,16 @@ class _Planned:
     shaders: list[dict[str, str]] = field(default_factory=list)
 
 
-def _plan(file: model.Model, name: str, schedule: MethodSteps, with_ir: bool) -> _Planned:
+def _plan(file: model.Model, name: str, schedule: MethodSteps, target: Target, with_ir: bool) -> _Planned:
     method = file.methods[name]
     planned = _Planned()
     given = dict(zip(method.code.inputs, method.signature.inputs))
-    for number, step in enumerate(step for step in schedule.steps if isinstance(step, GpuStep)):
+    graphs = {position: step for position, step in enumerate(schedule.steps) if isinstance(step, GpuStep)}
+    for number, (position, step) in enumerate(graphs.items()):
+        options = Options(undo=undo_of(schedule, position))
         explainer = Explainer()
         try:
-            plan = planner.plan(step.graph, file.data, Target(), watch=explainer if with_ir else None)
+            plan = planner.plan(step.graph, file.data, target, options, watch=explainer if with_ir else None)
         except Unsupported as error:
             # The bounds of a stock file need not fit each other.
             if not step.bounded:
@@ -89,7 +110,7 @@ def _plan(file: model.Model, name: str, schedule: MethodSteps, with_ir: bool) ->
 
 
 def _describe(
-    file: model.Model, name: str, schedule: MethodSteps, args: argparse.Namespace
+    file: model.Model, name: str, schedule: MethodSteps, target: Target, args: argparse.Namespace
 ) -> dict[str, Any]:
     method = file.methods[name]
     signature = method.signature
@@ -111,8 +132,10 @@ def _describe(
             return {"name": label, "dtype": kind.dtype.name, "shape": list(map(dimension, kind.shape))}
         return {"name": label, "value": dimension(kind) if isinstance(kind, sym.Sym) else kind}
 
-    planned = _plan(file, name, schedule, args.ir)
+    planned = _plan(file, name, schedule, target, args.ir)
     results = {slot: schedule.slots[slot] for slot in schedule.results} | planned.results
+    cannot_run = schedule.missing | planned.problems
+    left_out = [(each.op, each.reason) for each in signature.omissions] + list(cannot_run.items())
     bounded = all(atom.hi < sym.INT64_MAX for atom in names)
     return {
         "inputs": [typed(p.name, p.type) for p in signature.inputs],
@@ -141,7 +164,8 @@ def _describe(
         "cpu_ops": sorted(
             {step.node.op for step in schedule.steps if isinstance(step, HostStep) and step.torch}
         ),
-        "cannot_run": schedule.missing | planned.problems,
+        "cannot_run": cannot_run,
+        "remedies": list(dict.fromkeys(filter(None, (remedy(*pair) for pair in left_out)))),
         **({"ir": planned.ir} if args.ir else {}),
         **({"shaders": planned.shaders} if args.shaders else {}),
     }
@@ -183,5 +207,6 @@ def _rows(method: dict[str, Any], with_ops: bool) -> list[tuple[str, str]]:
         ],
         "On the CPU": method["cpu_ops"],
         "Cannot run": [f"{op}: {reason}" for op, reason in method["cannot_run"].items()],
+        "Remedies": method["remedies"],
     }
     return [("" if i else title, line) for title, lines in sections.items() for i, line in enumerate(lines)]

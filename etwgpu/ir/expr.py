@@ -127,8 +127,8 @@ class Expr(Arithmetic):
     """`op` of `args`. The ops that are not arithmetic use `sizes` and `detail` too:
 
     const (`detail`), size (`sizes[0]`), read (tensor `detail` at `sizes`), cast, bitcast,
-    select, branch, after, checked (against `sizes[0]`, with the message `detail`), and parameter
-    (number `detail` of a formula that `applied` fills in).
+    select, branch, after, checked (against `sizes[0]`, with the message `detail`), sum (over the variable
+    `detail`), and parameter (number `detail` of a formula that `applied` fills in).
     """
 
     __slots__ = ("__weakref__", "args", "detail", "dtype", "op", "sizes")
@@ -303,6 +303,14 @@ def select(condition: Expr | Size, a: Expr | Number, b: Expr | Number) -> Expr:
 def branch(condition: Expr | Size, a: Expr | Number, b: Expr | Number) -> Expr:
     """Like `select`, but only the chosen side is computed: the other may read out of bounds."""
     return _choice("branch", condition, a, b)
+
+
+def total(name: str, count: Expr, term: Callable[[Expr], Expr]) -> Expr:
+    """The float32 sum of `term(n)` for `n` in `range(count)`, where the count may be data.
+
+    `name` tells `n` from that of a sum around this one. Materialize a tensor that has such a loop.
+    """
+    return make("sum", F32, (count.to(I32), term(make("variable", I32, detail=name)).to(F32)), detail=name)
 
 
 def checked(position: Expr, size: Size, message: str, *, wrap: bool = False) -> Expr:

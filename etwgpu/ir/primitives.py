@@ -1,13 +1,13 @@
 """The primitives beside `Map`. Each has a kernel generator, which inlines its operands."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from etwgpu.ir import expr
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.expr import Expr, Index
-from etwgpu.ir.promotion import F32, limits, widened
-from etwgpu.ir.sym import Size
+from etwgpu.ir.promotion import F32, I32, limits, widened
+from etwgpu.ir.sym import Size, Sym
 from etwgpu.ir.tensor import Tensor
 
 
@@ -20,7 +20,7 @@ class Primitive(Tensor):
 
     def with_operands(self, new: Callable[[Tensor], Tensor]) -> Tensor:
         def visit(value: Any) -> Any:
-            if isinstance(value, tuple):
+            if type(value) is tuple:
                 return tuple(map(visit, value))
             return new(value) if isinstance(value, Tensor) else value
 
@@ -165,6 +165,75 @@ class Scan(Primitive):
 
     def arguments(self) -> tuple[object, ...]:
         return self.op, self.source
+
+
+class Recurrence(Primitive):
+    """`[batch, steps + 1, states, units]`: the `initial` states, and those after each step.
+
+    At a step, `weights`, of `[gates, units, units]`, multiply the first state. `update` has a formula for
+    each state, whose parameters are a unit's products, its states, and its element of each of `terms`.
+    Those are `[batch, steps, units]`.
+    """
+
+    def __init__(
+        self, initial: Tensor, weights: Tensor, terms: tuple[Tensor, ...], update: tuple[Expr, ...]
+    ) -> None:
+        batch, states, units = initial.shape
+        super().__init__((batch, terms[0].shape[1] + 1, states, units), F32)
+        self.initial = initial
+        self.weights = weights
+        self.terms = terms
+        self.update = update
+        self.operands = (initial, weights, *terms)
+
+    def arguments(self) -> tuple[object, ...]:
+        return self.initial, self.weights, self.terms, self.update
+
+
+class Greedy(Primitive):
+    """Goes through some items in order, and keeps each that is in conflict with none that it has kept.
+
+    `fields` are vectors with an element for each item. The parameters of `conflict` are the earlier item's
+    fields and then the later one's. The result is their count and their positions; the rest is undefined.
+    """
+
+    def __init__(self, fields: tuple[Tensor, ...], conflict: Expr) -> None:
+        super().__init__((fields[0].numel + 1,), I32)
+        self.fields = fields
+        self.conflict = conflict
+        self.operands = fields
+
+    def arguments(self) -> tuple[object, ...]:
+        return self.fields, self.conflict
+
+
+class UserCode(NamedTuple):
+    """`etwgpu.custom.kernel` says what these mean."""
+
+    op: str
+    body: str
+    header: str
+    threads: int
+
+
+class UserKernel(Primitive):
+    """A user's WGSL, which runs at each point of `grid`. `given` has the op's arguments with their names."""
+
+    def __init__(
+        self, code: UserCode, shape: Index, dtype: DType, grid: Index, given: tuple[tuple[str, Any], ...]
+    ) -> None:
+        super().__init__(shape, dtype)
+        self.code = code
+        self.grid = grid
+        self.given = given
+        self.operands = tuple(value for _, value in given if isinstance(value, Tensor))
+
+    def arguments(self) -> tuple[object, ...]:
+        return self.code, self.shape, self.dtype, self.grid, self.given
+
+    @property
+    def sizes(self) -> Index:
+        return (*self.shape, *self.grid, *(value for _, value in self.given if isinstance(value, Sym)))
 
 
 def identity(op: str, dtype: DType) -> Expr:

@@ -11,12 +11,14 @@ from etwgpu.ir.graph import Argument, TensorType
 class Tree:
     """The nesting of arguments or results: a leaf, tuple, list, dict, namedtuple or record.
 
-    The last three have a key for each child. A record is any other class, such as a dataclass.
+    The last three have a key for each child. A record is any other class, such as a dataclass, and its
+    `name` is like "module:Class".
     """
 
     kind: str = "leaf"
     children: tuple["Tree", ...] = ()
     keys: tuple[Any, ...] = ()
+    name: str = ""
 
     def parts(self, prefix: str = "") -> Iterator[tuple[str, "Tree"]]:
         """Every tree below this one, with its name."""

@@ -1,6 +1,6 @@
 """What each op means, in a few primitives. Importing a module registers its lowerings."""
 
-from etwgpu.ops import generation
+from etwgpu.ops import generation, vision
 from etwgpu.ops.aten import (
     activations,
     arithmetic,
@@ -18,6 +18,7 @@ from etwgpu.ops.aten import (
     pools,
     random,
     rearrange,
+    recurrent,
     reductions,
     resample,
     scatter,
@@ -28,9 +29,9 @@ from etwgpu.ops.aten import (
 from etwgpu.ops.executorch import llama, vulkan, vulkan_quantized
 from etwgpu.ops.lower import lower, refusal
 from etwgpu.ops.quantized import affine, blocks
-from etwgpu.ops.registry import KEEP_WHOLE, LOWERINGS
+from etwgpu.ops.registry import CUSTOM, KEEP_WHOLE, LOWERINGS
 
-__all__ = ["KEEP_WHOLE", "lower", "names", "refusal"]
+__all__ = ["CUSTOM", "KEEP_WHOLE", "lower", "names", "refusal"]
 
 
 def names() -> frozenset[str]:

@@ -17,6 +17,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 LOWERINGS: dict[str, Callable[..., Any]] = {}
 # Ops that export should not decompose, because their lowering is faster or more exact.
 KEEP_WHOLE: set[str] = set()
+# The ops that users have defined.
+CUSTOM: set[str] = set()
 
 _PLACEMENT = ("layout", "device", "pin_memory", "memory_format", "non_blocking", "dim_order")
 _REFUSED = {DType.float64: "WebGPU has no float64", DType.complex128: "WebGPU has no float64"}

@@ -70,8 +70,8 @@ def from_json(data: Json) -> Plan:
         return size(p["size"]) if "size" in p else p["value"]
 
     def shader(s: Json) -> Shader:
-        needs = (tuple(s.get(name, ())) for name in ("features", "extensions"))
-        return Shader(s["source"], tuple(s["writes"]), s["trusted"], *needs)
+        features, extensions = tuple(s["features"]), tuple(s["extensions"])
+        return Shader(s["source"], tuple(s["writes"]), s["trusted"], features, extensions, s["user_op"])
 
     def check(c: Json) -> Check:
         return Check(size(c["condition"]), c["message"], tuple(map(size, c["values"])))

@@ -66,6 +66,8 @@ class Shader:
     features: tuple[str, ...] = ()
     # The extensions of the WGSL language that it uses, such as "packed_4x8_integer_dot_product".
     extensions: tuple[str, ...] = ()
+    # The op whose WGSL a user wrote, if it has any.
+    user_op: str = ""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from itertools import pairwise
 from typing import Literal
 
 from etwgpu.ir import formula
-from etwgpu.ir.primitives import Scatter
+from etwgpu.ir.primitives import Scatter, UserKernel
 from etwgpu.ir.tensor import Map, State, Tensor
 from etwgpu.ir.tensor_graph import Output, TensorGraph
 from etwgpu.planner.dataflow import Flow, Writes, makes_checks, typical_bytes
@@ -51,8 +51,9 @@ def place_writes(graph: TensorGraph, undo: Literal["faults", "always", "never"])
         direct |= conflicts
 
     checking = [x for x in flow.tensors if isinstance(x, Map) and makes_checks(x)]
-    may_fail = bool(written and (checking or flow.items))
-    if undo == "faults" and may_fail and not flow.items and (guarded := checked_first(graph, checking)):
+    fails_late = bool(flow.items) or any(isinstance(x, UserKernel) for x in flow.tensors)
+    may_fail = bool(written) and (bool(checking) or fails_late)
+    if undo == "faults" and may_fail and not fails_late and (guarded := checked_first(graph, checking)):
         return place_writes(guarded, "never")
 
     copied = [

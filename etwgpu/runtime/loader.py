@@ -36,11 +36,9 @@ def read(
         ) from error
     verdicts.save()
     if missing := {op: why for method in steps.values() for op, why in method.missing.items()}:
-        remedy = (
-            "Import the library that defines them before loading, so that torch can run them on the CPU."
-            if cpu.has_torch()
-            else "With torch installed, ops outside a delegate can run on the CPU."
-        )
+        remedy = "Import the module that defines them before loading; the commands take --import MODULE."
+        if not cpu.has_torch():
+            remedy += " With torch installed, ops outside a delegate can run on the CPU."
         listed = "".join(f"\n  {op}: {reason}" for op, reason in sorted(missing.items()))
         raise Unsupported(f"The GPU cannot run these ops:{listed}\n{remedy}")
     return file, steps

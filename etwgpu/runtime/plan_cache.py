@@ -62,6 +62,8 @@ def cached_plan(
             return data(key)
 
         plan = make_plan(graph, watched, target, options, ready)
+        if _has_custom_ops(graph):
+            return plan
         entry = {"constants": _digests(read, data), "plan": to_json(plan)}
         with contextlib.suppress(OSError):
             save(path, zlib.compress(json.dumps(entry).encode(), 1))
@@ -73,6 +75,13 @@ def make_plan(graph: Graph, data: Data, target: Target, options: Options, ready:
 
     with collector.paused():
         return planner.plan(graph, data, target, options, ready)
+
+
+def _has_custom_ops(graph: Graph) -> bool:
+    """Their definitions may follow from anything in the process, so no key could tell a change."""
+    from etwgpu import ops
+
+    return any(node.op in ops.CUSTOM for node in graph.nodes)
 
 
 def _digests(keys: Iterable[str], data: Data) -> dict[str, str]:

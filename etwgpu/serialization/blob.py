@@ -117,7 +117,7 @@ class _Writer:
 
     def tree(self, tree: Tree) -> dict[str, Any]:
         keys, children = map(self.argument, tree.keys), map(self.tree, tree.children)
-        return {"kind": tree.kind, "keys": list(keys), "children": list(children)}
+        return {"kind": tree.kind, "keys": list(keys), "children": list(children), "name": tree.name}
 
     def signature(self, signature: Signature) -> dict[str, Any]:
         return {
@@ -202,7 +202,7 @@ class _Reader:
     def tree(self, tree: Any) -> Tree:
         checks.require(tree is not None, "a signature is incomplete")
         keys = tuple(self.argument(key, declares=True) for key in tree.keys)
-        return checks.tree(Tree(tree.kind, tuple(map(self.tree, tree.children)), keys))
+        return checks.tree(Tree(tree.kind, tuple(map(self.tree, tree.children)), keys, tree.name))
 
     def signature(self, signature: Any) -> Signature:
         return Signature(

@@ -64,6 +64,15 @@ class OutVariant:
         return Node(self.op, tuple(args), kwargs, tuple(ref.id for ref in results))
 
 
+def meant(name: str) -> str:
+    """The op that a kernel stands in for, or else its own name."""
+    library, _, rest = name.partition(".")
+    op = rest.removesuffix(".default")
+    return (
+        f"aten.{op}.input" if library == "etwgpu" and op in ("lstm", "gru", "rnn_tanh", "rnn_relu") else name
+    )
+
+
 def known(name: str) -> OutVariant | None:
     """The kernel of that name, if it is one of ExecuTorch's own."""
     if name not in _table():

@@ -26,7 +26,7 @@ class Choice(Generic[T_co]):
 class Family:
     """Kernels of one family need about as many registers, so in one dispatch none slows another."""
 
-    kind: Literal["light", "gemv", "tiled"]
+    kind: Literal["light", "gemv", "tiled", "recurrence"]
     variant: Hashable = None
 
 
@@ -52,6 +52,7 @@ class Kernel:
     choices: tuple[Choice[object], ...]
     # Conditions on the live sizes. A call that breaks one is planned again, with its sizes as typical.
     guards: tuple[Size, ...]
+    user_op: str = ""
 
     @property
     def writes(self) -> tuple[bool, ...]:
@@ -73,8 +74,8 @@ class Kernel:
 
     @property
     def trusted(self) -> bool:
-        # Every kernel keeps its indices in range. But on a CPU driver a mistake would end the process.
-        return not self.routine.target.software
+        # Our kernels keep their indices in range. But on a CPU driver a mistake would end the process.
+        return not self.routine.target.software and not self.user_op
 
     @property
     def problem(self) -> str:
@@ -84,6 +85,5 @@ class Kernel:
     @property
     def shader(self) -> Shader:
         writes = tuple(w for s, w in zip(self.storages, self.writes, strict=True) for _ in range(s.segments))
-        return Shader(
-            self.source, writes, self.trusted, self.features, tuple(sorted(self.routine.extensions))
-        )
+        extensions = tuple(sorted(self.routine.extensions))
+        return Shader(self.source, writes, self.trusted, self.features, extensions, self.user_op)

@@ -7,6 +7,7 @@ from typing import Any
 
 from etwgpu.errors import InputError
 from etwgpu.ir.signature import Signature
+from etwgpu.runtime.methods.hugging_face import is_batch
 from etwgpu.testing import other_values, variations
 from etwgpu.testing.comparison import sizes_of
 
@@ -22,6 +23,8 @@ class Step:
 
 
 def as_call(args: Any, kwargs: Mapping[str, Any] | None) -> Any:
+    if is_batch(args):
+        return (), {**args, **(kwargs or {})}
     return tuple(args) if isinstance(args, list | tuple) else (args,), dict(kwargs or {})
 
 

@@ -9,6 +9,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from etwgpu.backend.hugging_face import without_cache
 from etwgpu.testing.comparison import observed
 from etwgpu.testing.layers import cloned
 from etwgpu.testing.tolerance import Value
@@ -74,7 +75,7 @@ def _copy(model: Any, dtype: torch.dtype | None = None) -> Any:
 
 
 def _observe(model: Any, call: Any) -> dict[str, Value]:
-    with torch.no_grad():
+    with torch.no_grad(), without_cache(model):
         return observed(model(*call[0], **call[1]), call)
 
 

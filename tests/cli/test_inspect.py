@@ -19,6 +19,23 @@ class Stream(torch.nn.Module):
         return (x @ self.cache.T).softmax(-1) @ self.window
 
 
+def as_json(capsys, *arguments):
+    cli.main([*map(str, arguments), "--json"])
+    return json.loads(capsys.readouterr().out)
+
+
+def test_it_counts_the_dispatches_of_a_profile_and_suggests_remedies(export, tmp_path, capsys):
+    def model(x):
+        y = torch.special.i0(x @ x.T).softmax(-1)
+        return y * torch.arange(64, dtype=torch.float64).cos().float(), y.relu()
+
+    export(model, torch.ones(64, 512), block=["aten.relu"]).save(path := tmp_path / "model.pte")
+    method = as_json(capsys, "inspect", path)["methods"]["forward"]
+    assert method["dispatches"] == len(as_json(capsys, "profile", path, "--calls", 1)["kernels"])
+    assert len(method["remedies"]) == 3
+    assert all(word in " ".join(method["remedies"]) for word in ("narrow_f64=True", "etwgpu.custom", "block"))
+
+
 def test_it_prints_each_pass_and_the_shaders_and_names_a_copied_state(export, tmp_path, capsys):
     export(Stream(), (torch.ones(2, 16), torch.arange(2))).save(path := tmp_path / "stream.pte")
     cli.main(["inspect", str(path), "--ir", "--shaders", "--json"])

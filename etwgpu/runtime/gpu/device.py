@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, lru_cache, partial
 
-from etwgpu.errors import DeviceError
+from etwgpu.errors import DeviceError, Error
 from etwgpu.plan.plan import Shader
 from etwgpu.plan.target import Target
 from etwgpu.runtime.gpu import discovery, forks
 from etwgpu.runtime.gpu.discovery import adapters as adapters
-from etwgpu.runtime.gpu.driver import FEATURES, Adapter, Pipeline
+from etwgpu.runtime.gpu.driver import FEATURES, Adapter, Layout, Pipeline
 
 # For a driver that does not report subgroup sizes: the smallest of NVIDIA, AMD and Intel, by PCI id.
 _SUBGROUPS = {discovery.NVIDIA: 32, 0x1002: 32, 0x8086: 8}
@@ -101,7 +101,15 @@ class Device:
 
     def _start(self, shader: Shader, has_params: bool) -> Future[Pipeline]:
         self.compiled += 1
-        return self._compilers.submit(self.driver.pipeline, shader, self._layouts(shader.writes, has_params))
+        return self._compilers.submit(self._pipeline, shader, self._layouts(shader.writes, has_params))
+
+    def _pipeline(self, shader: Shader, layout: Layout) -> Pipeline:
+        try:
+            return self.driver.pipeline(shader, layout)
+        except DeviceError as error:
+            if shader.user_op:
+                raise Error(f"The WGSL of {shader.user_op} does not compile. {error}") from None
+            raise
 
     def _leave(self) -> None:
         """Lets the work in flight end. The system then frees everything, in an order that is safe."""

@@ -1,5 +1,6 @@
 """A call's arguments and results, between eager's form and flat lists of arrays."""
 
+import contextlib
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from etwgpu.ir.signature import Parameter, Signature, Tree
 from etwgpu.ir.sym import Sym
 from etwgpu.runtime.gpu.device import Device
 from etwgpu.runtime.graphs.binding import wrong_dtype
+from etwgpu.runtime.methods import hugging_face
 from etwgpu.runtime.tensor import DeviceTensor
 
 
@@ -46,6 +48,10 @@ def flatten(signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]
     """The leaves of a call, in the order of `signature.inputs`."""
     tree = signature.arguments
     leaves: list[Any] = []
+    if len(args) == 1 and hugging_face.is_batch(args[0]):
+        batch = hugging_face.arrays_of(args[0])
+        is_one_argument = signature.positional and tree.children[0].kind != "leaf"
+        args, kwargs = ((batch,), kwargs) if is_one_argument else ((), {**batch, **kwargs})
     if len(args) > signature.positional or len(args) + len(kwargs) != len(tree.keys):
         raise _miscount(signature, args, kwargs)
     try:
@@ -98,6 +104,10 @@ def nest(tree: Tree, leaves: Iterator[Any]) -> Any:
         fields = Fields(parts)
         fields._fields = tree.keys
         return fields
+    if output := hugging_face.output_class(tree.name):
+        # Another release of transformers may have other fields.
+        with contextlib.suppress(TypeError):
+            return output(**dict(zip(tree.keys, parts)))
     if tree.kind in ("dict", "record"):
         return (dict if tree.kind == "dict" else Record)(zip(tree.keys, parts))
     return parts if tree.kind == "list" else tuple(parts)

@@ -195,7 +195,7 @@ class _Builder:
             yield Node(name, tuple(map(Ref, args[:-1])), {}, (args[-1],))
         elif name == "et_view.default":
             yield kernels.OutVariant("aten.view_copy.default", (".", ".")).node(call, self.slots)
-        elif (kernel := kernels.known(call.op) or cpu.describe(call.op)) is None:
+        elif (kernel := kernels.known(call.op) or cpu.describe(kernels.meant(call.op))) is None:
             self.result.missing[call.op] = "there is no GPU lowering of this op"
         else:
             node = kernel.node(call, self.slots)

@@ -40,8 +40,7 @@ class Interpreter:
         self.dtypes = {i: tensor.type.dtype for i, tensor in tensors.items()}
         self._stored_shapes = [t.type.shape for i, t in tensors.items() if t.key or i in method.states]
         self._host_states = {i: s for i, s in method.states.items() if s.type.dtype in HOST_ONLY}
-        loops = [range(s.target, i) for i, s in enumerate(method.steps) if isinstance(s, Jump)]
-        self._looped = {position for loop in loops for position in loop}
+        self._looped = _looped(method)
         graphs = {i: step for i, step in enumerate(method.steps) if isinstance(step, GpuStep)}
         self.runners = {i: self._runner(i, step) for i, step in graphs.items()}
         # The delegates that take or give float64, which they then compute in float32.
@@ -54,15 +53,7 @@ class Interpreter:
         self._initial = {slot: self._stored(slot) for slot in read.difference(inputs)}
 
     def _runner(self, position: int, step: GpuStep) -> Runner:
-        undo: Undo
-        if position in self._looped:
-            # A plan can take back only its latest call, so the states are copied before the loop.
-            undo = "never"
-        elif position < len(self._method.steps) - 1:
-            undo = "always"
-        else:
-            undo = "faults"
-        make = self._shared.maker(undo)
+        make = self._shared.maker(undo_of(self._method, position))
         return ShapeLearningRunner(step.graph, make) if step.bounded else make(step.graph)
 
     def _stored(self, slot: int) -> Any:
@@ -221,6 +212,19 @@ class Interpreter:
         if len(results) < len(step.outputs):
             raise Error(f"{node.op} gave {len(results)} results instead of {len(step.outputs)}.")
         return results
+
+
+def undo_of(method: MethodSteps, position: int) -> Undo:
+    """When the plan of that step must be able to take back its writes."""
+    if position in _looped(method):
+        # A plan can take back only its latest call, so the states are copied before the loop.
+        return "never"
+    return "always" if position < len(method.steps) - 1 else "faults"
+
+
+def _looped(method: MethodSteps) -> set[int]:
+    loops = [range(step.target, i) for i, step in enumerate(method.steps) if isinstance(step, Jump)]
+    return {position for loop in loops for position in loop}
 
 
 def _updated_states(step: Step) -> set[str]:

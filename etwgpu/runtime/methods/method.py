@@ -11,7 +11,7 @@ from etwgpu.ir.signature import Tree
 from etwgpu.ir.sym import Sym
 from etwgpu.runtime.graphs.binding import Binder
 from etwgpu.runtime.graphs.runner import GraphRunner, Observer
-from etwgpu.runtime.methods import arguments
+from etwgpu.runtime.methods import arguments, hugging_face
 from etwgpu.runtime.methods.arguments import to_host
 from etwgpu.runtime.methods.interpreter import Interpreter, Task, Values
 from etwgpu.runtime.methods.state import ProgramState
@@ -91,7 +91,7 @@ class Method:
         selection = self._choose(outputs, on_device)
 
         def start(batch: Any) -> Callable[[], list[Any]]:
-            named = isinstance(batch, Mapping)
+            named = isinstance(batch, Mapping) and not hugging_face.is_batch(batch)
             args = () if named else batch if isinstance(batch, tuple) else (batch,)
             leaves = arguments.flatten(self.signature, args, batch if named else {})
             return self._start(leaves, selection)

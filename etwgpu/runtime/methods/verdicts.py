@@ -39,8 +39,9 @@ class Verdicts:
             return set()
         from etwgpu import ops
 
-        unknown = {node.op for node in nodes} - ops.names()
-        if not unknown:
+        used = {node.op for node in nodes}
+        unknown = used - ops.names()
+        if not unknown and used.isdisjoint(ops.CUSTOM):
             self._asked[key] = None
         return unknown
 
@@ -52,6 +53,8 @@ class Verdicts:
                 return self._kept[key]
             from etwgpu import ops
 
+            if op in ops.CUSTOM:
+                return ops.refusal(op, args, kwargs)
             self._asked[key] = ops.refusal(op, args, kwargs)
         return self._asked[key]
 

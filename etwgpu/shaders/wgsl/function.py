@@ -154,7 +154,8 @@ class Code(Statements):
             if node not in self._names:
                 if node.op == "branch":
                     self._branches.setdefault(node.args[0], []).append(node)
-                fresh = [arg for arg in node.args[: 1 if node.op == "branch" else None] if arg not in seen]
+                outside_blocks = node.args[:1] if node.op in ("branch", "sum") else node.args
+                fresh = [arg for arg in outside_blocks if arg not in seen]
                 seen.update(fresh)
                 stack += fresh
         names = [self.value(root) for root in roots]
@@ -236,6 +237,16 @@ class Code(Statements):
                     self.line(f"{name} = {value};")
         self._names.update(zip(together, names))
         return names[0]
+
+    def _sum(self, node: Expr) -> str:
+        count, term = node.args
+        stop = self.value(count)
+        total = next(self.module.names)
+        # Inside a loop, wgpu gives a variable its zero only once, unless that is written out.
+        self.line(f"var {total} = 0.0f;")
+        with self.loop(node.detail, "0", stop):
+            self.line(f"{total} += {self.values([term])[0]};")
+        return total
 
     def _may_take_both(self, branch: Expr) -> bool:
         """SwiftShader's time to compile a loop doubles with each `if` in it. A browser bounds all loads."""
@@ -363,6 +374,7 @@ _RULES: dict[str, Callable[[Code, Expr], str]] = {
     "bitcast": Code._bitcast,
     "select": Code._select,
     "branch": Code._branch,
+    "sum": Code._sum,
     "checked": Code._checked,
     "after": Code._after,
 }

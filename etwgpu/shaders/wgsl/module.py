@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Literal
 
 from etwgpu.errors import Unsupported
 from etwgpu.ir.sym import Size
@@ -68,9 +69,13 @@ class Module:
             raise Unsupported(f"the shader library has no function {name}")
         return self._refer(LibraryFunction(name))
 
-    def barrier(self) -> str:
+    def barrier(self, memory: Literal["workgroup", "storage"] = "workgroup") -> str:
         self._has_barriers = True
-        return "workgroupBarrier();"
+        return f"{memory}Barrier();"
+
+    def declarations(self, text: str) -> None:
+        """Adds text outside any function. Its names stay as they are, so the routine must stay alone."""
+        self._functions.append((text,))
 
     def function(self, name: str, parameters: Sequence[str], body: str, returns: str = "") -> str:
         """Declares a function."""

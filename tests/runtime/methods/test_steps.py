@@ -256,7 +256,7 @@ def test_a_custom_op_runs_on_the_cpu_and_shows_in_the_stats(custom):
 
 
 def test_an_op_that_torch_does_not_know_is_named_at_load(custom):
-    with pytest.raises(etwgpu.Unsupported, match=r"etwgpu_tests.thirds.default(.|\n)*Import the library"):
+    with pytest.raises(etwgpu.Unsupported, match=r"etwgpu_tests.thirds.default(.|\n)*Import the module"):
         etwgpu.load(custom.replace(b"::halves", b"::thirds"))
 
 
