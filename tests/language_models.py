@@ -34,6 +34,17 @@ def random_model(family, **settings):
     return model
 
 
+def random_weights(model):
+    """For a model of several parts: each layer keeps the scale of its input, and no norm or bias is neutral."""
+    torch.manual_seed(0)
+    for weight in model.eval().requires_grad_(False).parameters():
+        if weight.dim() > 1:
+            weight.normal_(std=2 * weight[0].numel() ** -0.5)
+        else:
+            weight += 0.1 * torch.randn_like(weight)
+    return model
+
+
 def letters():
     """A tokenizer of printable letters only, so that the text of an answer gives its tokens back."""
     alphabet = [c for c in sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()) if c.isascii()]
@@ -42,9 +53,9 @@ def letters():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATE)
 
 
-def saved(model, folder, **options):
+def saved(model, folder, tokenizer=None, **options):
     model.save_pretrained(folder, **options)
-    letters().save_pretrained(folder)
+    (tokenizer or letters()).save_pretrained(folder)
     return folder
 
 

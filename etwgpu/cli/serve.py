@@ -10,7 +10,7 @@ from etwgpu.cli import common
 from etwgpu.cli.generate import model_options, open_model
 from etwgpu.errors import Error, InputError
 
-_PACKAGES = ("llguidance", "pydantic", "starlette", "uvicorn")
+_PACKAGES = ("llguidance", "pydantic", "python-multipart", "starlette", "uvicorn")
 _GRACE_SECONDS = 5
 
 

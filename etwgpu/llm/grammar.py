@@ -65,6 +65,8 @@ class Vocabulary:
 
 
 class GrammarConstraint:
+    group = None
+
     def __init__(self, matcher: Any) -> None:
         self._matcher = matcher
         self._taken = 0

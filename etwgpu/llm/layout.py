@@ -10,7 +10,11 @@ TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 GENERATION_CONFIG = "generation_config.json"
-FILES = (PROGRAM, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG)
+# How audio or images become the model's inputs. The last is transformers' own.
+SPEECH = "speech.json"
+VISION = "vision.json"
+MEDIA_FILES = (SPEECH, VISION, "processor_config.json")
+FILES = (PROGRAM, TOKENIZER, TOKENIZER_CONFIG, CHAT_TEMPLATE, GENERATION_CONFIG, *MEDIA_FILES)
 # What was exported, and how. A folder that has it is one of ours.
 ORIGIN = "etwgpu.json"
 
@@ -24,6 +28,15 @@ LONG = "_long"
 # The method for several sequences over a paged cache. docs/format.md has its arguments.
 STEP = "step"
 MAX_SEQUENCES = 256
+
+# Of an encoder-decoder: the method that fills a row of the states which start with `SOURCE`, and the
+# constant method with the decoder's first tokens.
+ENCODE = "encode"
+SOURCE = "source."
+START_TOKENS = "get_start_ids"
+# Of a vision-language model: from a picture to its tokens' features, and a `STEP` that takes those.
+ENCODE_PICTURE = "encode_picture"
+STEP_PICTURES = "step_pictures"
 
 # A state whose name starts with this sums up all tokens so far, so it cannot be rewound. It has a row for
 # each sequence. Any other state of `STEP` has a slot for each token, along its second dimension.

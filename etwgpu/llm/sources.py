@@ -23,7 +23,7 @@ from etwgpu.llm.tokenizer import transformers as transformers
 FILE = layout.PROGRAM
 DEFAULT_CONTEXT = layout.DEFAULT_CONTEXT
 # Raise it when an export of the same model should replace those in users' caches.
-RECIPE = 3
+RECIPE = 4
 
 
 class Entry(NamedTuple):

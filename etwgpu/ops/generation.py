@@ -57,6 +57,20 @@ def adjust_logits(logits: Tensor, tokens: Tensor, changes: Tensor, allowed: Tens
     return where(bits.eq(1), changed, -math.inf)
 
 
+@lowers("etwgpu.prefer_group.default")
+def prefer_group(logits: Tensor, groups: Tensor) -> Tensor:
+    """Limit: only in `generate`.
+
+    A row's group are the tokens from its number on. If they are together likelier than any other, only they
+    stay. Whisper so chooses its timestamps.
+    """
+    is_member = build(logits.shape, lambda row, token: expr.of(token, I32) >= groups.at(row, 0))
+    best = reduce("max", logits, [1])
+    together = reduce("add", where(is_member, (logits - best).call("exp"), 0.0), [1])
+    rival = (reduce("max", where(is_member, -math.inf, logits), [1]) - best).call("exp")
+    return where(is_member | (together <= rival), logits, -math.inf)
+
+
 @lowers("etwgpu.truncate_logits.default")
 def truncate_logits(logits: Tensor, temperatures: Tensor, limits: Tensor, sorted_count: Size) -> Tensor:
     """Limit: only in `generate`.

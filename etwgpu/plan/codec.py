@@ -70,8 +70,10 @@ def from_json(data: Json) -> Plan:
         return size(p["size"]) if "size" in p else p["value"]
 
     def shader(s: Json) -> Shader:
-        features, extensions = tuple(s["features"]), tuple(s["extensions"])
-        return Shader(s["source"], tuple(s["writes"]), s["trusted"], features, extensions, s["user_op"])
+        features, extensions = tuple(s.get("features", ())), tuple(s.get("extensions", ()))
+        return Shader(
+            s["source"], tuple(s["writes"]), s["trusted"], features, extensions, s.get("user_op", "")
+        )
 
     def check(c: Json) -> Check:
         return Check(size(c["condition"]), c["message"], tuple(map(size, c["values"])))

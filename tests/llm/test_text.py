@@ -41,7 +41,7 @@ def test_several_prompts_at_once_are_refused(chatty):
 
 @pytest.mark.parametrize(
     ("family", "message"),
-    [("vit", "no causal language model"), ("whisper", "encoder-decoder"), ("t5", "encoder-decoder")],
+    [("vit", "no causal language model"), ("detr", "no causal language model")],
 )
 def test_a_model_that_would_give_wrong_tokens_is_refused_by_its_config_alone(family, message, tmp_path):
     transformers.AutoConfig.for_model(family).save_pretrained(tmp_path)

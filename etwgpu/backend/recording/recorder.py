@@ -11,6 +11,7 @@ from pathlib import PureWindowsPath
 from typing import Any
 
 import torch
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from etwgpu import ops
@@ -55,10 +56,11 @@ class Memory:
 class Recorder(TorchDispatchMode):
     """Use it under `torch.inference_mode`, where composite ops such as linear arrive whole.
 
-    `module` is the path of the module that is running.
+    `module` is the path of the module that is running. With `follows_examples`, what needs no weight is
+    computed too, from the inputs' examples. Code may then branch on it, and the graph holds that branch.
     """
 
-    def __init__(self, memory: Memory) -> None:
+    def __init__(self, memory: Memory, follows_examples: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.module = ""
         self._graph = Graph()
@@ -70,9 +72,15 @@ class Recorder(TorchDispatchMode):
         # The values that follow from the inputs or the states, and the constants that were overwritten.
         self._varying: set[Ref] = set()
         self._constants: dict[_Value, Ref] = {}
+        self._follows_examples = follows_examples
+        self._examples: dict[Ref, torch.Tensor] = {}
 
-    def input(self, name: str, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    def input(
+        self, name: str, shape: Sequence[int], dtype: torch.dtype, example: torch.Tensor | None = None
+    ) -> torch.Tensor:
         tensor, ref = self._leaf(shape, dtype)
+        if example is not None:
+            self._examples[ref] = example
         self._graph.inputs.append(InputSpec(ref.id, name, self._translator.tensor(tensor)))
         return tensor
 
@@ -102,13 +110,15 @@ class Recorder(TorchDispatchMode):
         if op is aten.detach_.default:
             return args[0]
         if op is aten._local_scalar_dense.default:
-            return self._item(args[0])
+            return self._known(args[0]).item()
         if name not in ops.KEEP_WHOLE and op._can_decompose():
             with self:
                 return op.decompose(*args, **kwargs)
         if op._schema.is_mutable:
             with self:
                 return self._in_place(op, args, kwargs)
+        if op is aten.index.Tensor and self._follows_examples:
+            args = (args[0], [part for index in args[1] for part in self._without_mask(index)])
         name = copying_name(op)
         layouts = self._layouts(op, name, args, kwargs)
         if isinstance(layouts, str):
@@ -122,13 +132,30 @@ class Recorder(TorchDispatchMode):
                 value.base = self._value(args[0])
                 value.base_ref = value.base.ref
                 value.op, value.args, value.part = op, args[1:], part
+        if self._follows_examples:
+            self._follow(op, args, kwargs, refs)
         return results if isinstance(layouts, list) else results[0]
 
-    def _item(self, tensor: torch.Tensor) -> Any:
-        value = self._value(tensor)
-        if isinstance(tensor, Shell) or value.ref != self._constants[value]:
+    def _example(self, tensor: torch.Tensor) -> torch.Tensor | None:
+        ref = self._read(tensor)
+        is_constant = not isinstance(tensor, Shell) and ref == self._constants[self._value(tensor)]
+        return tensor if is_constant else self._examples.get(ref)
+
+    def _follow(self, op: Any, args: Any, kwargs: dict[str, Any], refs: Sequence[Ref]) -> None:
+        tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        if all(self._example(x) is not None for x in tensors):
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self._example, (args, kwargs))
+            self._examples.update(zip(refs, pytree.tree_leaves(op(*args, **kwargs))))
+
+    def _known(self, tensor: torch.Tensor) -> torch.Tensor:
+        if (example := self._example(tensor)) is None:
             raise Unsupported(f"its code branches on a tensor's values, at {_source_line()}")
-        return tensor.item()
+        return example
+
+    def _without_mask(self, index: torch.Tensor | None) -> Sequence[torch.Tensor | None]:
+        if index is None or index.dtype != torch.bool:
+            return [index]
+        return self._known(index).nonzero().unbind(1)
 
     def _layouts(self, op: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Layout | list[Layout] | str:
         key = (op, signature(args), signature(list(kwargs.items())))

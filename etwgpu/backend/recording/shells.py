@@ -32,6 +32,9 @@ class Shell(torch.Tensor):
     def __torch_dispatch__(cls, op: Any, *_: Any, **__: Any) -> Any:  # type: ignore[override]
         raise RuntimeError(f"{op} needs the values of a tensor")
 
+    def tolist(self) -> Any:
+        return [row.tolist() for row in self.unbind()] if self.dim() else self.item()
+
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"Shell({self.dtype}, {list(self.shape)})"
 

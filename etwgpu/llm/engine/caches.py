@@ -3,6 +3,7 @@
 import abc
 import itertools
 from collections import OrderedDict
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,7 +59,7 @@ class SingleCache(Cache):
         self.blocks = blocks
         self._rewinds = rewinds
         self._kind = 0
-        self._tokens: list[int] = []
+        self._tokens: list[Hashable] = []
         self._is_taken = False
 
     @property
@@ -70,11 +71,11 @@ class SingleCache(Cache):
         self._kind = kind
         self._is_taken = True
         self._tokens = []
-        pairs = zip(held, sequence.tokens[:-1])
+        pairs = zip(held, map(sequence.identity, range(len(sequence.tokens) - 1)))
         return sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
 
     def leave(self, sequence: Sequence) -> None:
-        self._tokens = sequence.tokens[: sequence.fed]
+        self._tokens = list(map(sequence.identity, range(min(sequence.fed, len(sequence.tokens)))))
         self._is_taken = False
 
     def clear(self) -> None:
@@ -87,11 +88,11 @@ class _Node:
 
     __slots__ = ("children", "parent", "row", "slot", "token", "users")
 
-    def __init__(self, parent: "_Node | None" = None, token: int = 0, slot: int = 0) -> None:
+    def __init__(self, parent: "_Node | None" = None, token: Hashable = 0, slot: int = 0) -> None:
         self.parent = parent
         self.token = token
         self.slot = slot
-        self.children: dict[int, _Node] = {}
+        self.children: dict[Hashable, _Node] = {}
         self.users = 0
         self.row: int | None = None
 
@@ -141,7 +142,7 @@ class PagedCache(Cache):
 
     def enter(self, sequence: Sequence, kind: int, spare: int) -> int | None:
         path = [self._roots.setdefault(kind, _Node())]
-        for token in sequence.tokens[:-1]:
+        for token in map(sequence.identity, range(len(sequence.tokens) - 1)):
             if token not in path[-1].children:
                 break
             path.append(path[-1].children[token])
@@ -189,7 +190,7 @@ class PagedCache(Cache):
         holding = self._holdings[sequence]
         path = holding.path
         for position in range(len(path) - 1, min(sequence.fed, len(sequence.tokens))):
-            token, slot = sequence.tokens[position], int(holding.slots[position])
+            token, slot = sequence.identity(position), int(holding.slots[position])
             if node := path[-1].children.get(token):
                 holding.slots[position] = node.slot
                 self._empty.append(slot)

@@ -17,7 +17,7 @@ from etwgpu.llm import layout
 from etwgpu.llm.engine.models import model_of
 from etwgpu.llm.engine.sampler import Sampler, draw_inputs
 from etwgpu.llm.engine.scheduler import Scheduler, Step
-from etwgpu.llm.engine.sequence import Sampling, Sequence, Token, require
+from etwgpu.llm.engine.sequence import Picture, Sampling, Sequence, Source, Token, require
 from etwgpu.runtime.player.player import Pending
 from etwgpu.runtime.program import Program
 
@@ -55,6 +55,9 @@ class Engine:
         self.context = self.model.limits.context
         self.vocabulary = self.model.board.vocabulary
         self.scheduler = Scheduler(self.model.cache, self.model.limits)
+        # Of an encoder-decoder.
+        has_start = layout.START_TOKENS in program.method_names
+        self.start_tokens = layout.token_list(program.method(layout.START_TOKENS)() if has_start else None)
         self._sampler = Sampler(program, self.model.board)
         self._changed = threading.Condition()
         self._driver: int | None = None
@@ -73,14 +76,22 @@ class Engine:
         return not self._incoming and not self._sequences and self._flight is None
 
     def sequence(
-        self, prompt: Any, sampling: Sampling, max_tokens: int | None, ends: Collection[int]
+        self,
+        prompt: Any,
+        sampling: Sampling,
+        max_tokens: int | None,
+        ends: Collection[int],
+        source: Source | None = None,
     ) -> Sequence:
-        """One that fits this model."""
+        """One that fits this model. An encoder-decoder encodes the prompt, unless it gets a `source`."""
         tokens = self._token_ids(prompt)
         self._require_tokens(sampling.logit_bias)
         if max_tokens is not None:
             require("max_tokens", max_tokens, numbers.Integral, lambda x: x >= 1, "1 or more")
-        return Sequence(tokens, sampling, max_tokens, ends)
+        if self.start_tokens and source is None:
+            source = Source([np.array([tokens], np.int64)], len(tokens))
+            tokens = list(self.start_tokens)
+        return Sequence(tokens, sampling, max_tokens, ends, source=source)
 
     def submit(self, sequence: Sequence) -> None:
         """To take it back, set its `cancelled`."""
@@ -133,6 +144,8 @@ class Engine:
         for kind in range(1 + (limits.short_context < limits.context)):
             for count, length in ((1, limits.chunk), (1, 1), (limits.sequences, 1)):
                 self.model.runner(Step([one] * count, length, kind))
+        if layout.STEP_PICTURES in self.program.method_names:
+            self.model.runner(Step([Sequence([0], pictures=[Picture(Source([]), 0, 1)])], limits.chunk, 0))
         self._sampler.sampling.prepare()
         self._sampler.scoring.prepare()
 
@@ -194,6 +207,7 @@ class Engine:
         for sequence in self._sequences:
             sequence.pending = None
             sequence.settle(self.context)
+        self.model.forget()
         self.scheduler.restart(self._sequences)
 
     def _advance(self, step: Step | None, version: int) -> bool:

@@ -2,7 +2,7 @@
 them, so that work can be submitted before the host has seen a token."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,11 +17,12 @@ F32, I32, I64 = DType.float32, DType.int32, DType.int64
 
 
 class Board(NamedTuple):
-    """Those states. Their names start with `prefix`."""
+    """Those states. Their names start with `prefix`. With `has_groups`, the sampler takes `Constraint.group`."""
 
     prefix: str
     sequences: int
     vocabulary: int
+    has_groups: bool = False
 
     @property
     def words(self) -> int:
@@ -64,13 +65,10 @@ class _Writer(NodeWriter):
         return Ref(self.graph.states[-1].id)
 
 
-def model_step(
-    board: Board, model: Graph, tokens_at: int, kinds: Sequence[TensorType], states: Mapping[str, StateSpec]
-) -> Graph:
+def model_step(board: Board, model: Graph, tokens_at: int, kinds: Sequence[TensorType]) -> Graph:
     """The model, with inputs of these `kinds` and then temperatures and seeds. It gives the tokens drawn.
 
     A negative token is the complement of a row of the step before, and stands for the token drawn there.
-    `states` take the place of the model's own.
     """
     writer = _Writer(board)
     count = kinds[tokens_at].shape[0]
@@ -91,7 +89,7 @@ def model_step(
     return replace(
         model,
         inputs=own.inputs,
-        states=[*(states.get(state.name, state) for state in model.states), *own.states],
+        states=model.states + own.states,
         nodes=own.nodes[:before] + model.nodes + own.nodes[before:],
         outputs=own.outputs,
     )
@@ -109,6 +107,8 @@ def sampler(board: Board) -> Graph:
         writer.input("changes", F32, count, named, 2),
         writer.input("allowed", I32, count, board.words),
     )
+    if board.has_groups:
+        adjusted = writer.add("etwgpu.prefer_group.default", adjusted, writer.input("groups", I32, count, 1))
     limits = writer.input("limits", F32, count, 3)
     sorted_count = writer.integer("sorted_count", sym.symbol("sorted_count", 1, board.vocabulary, 50))
     temperatures = writer.input("temperatures", F32, count)

@@ -3,6 +3,7 @@
 import abc
 import itertools
 import weakref
+from collections import OrderedDict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Any, TypeAlias
@@ -18,7 +19,7 @@ from etwgpu.llm import layout
 from etwgpu.llm.engine import graphs
 from etwgpu.llm.engine.caches import Cache, PagedCache, SingleCache
 from etwgpu.llm.engine.scheduler import Limits, Step
-from etwgpu.llm.engine.sequence import Sequence
+from etwgpu.llm.engine.sequence import Sequence, Source
 from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.program import Program
 from etwgpu.serialization.checks import nbytes
@@ -55,22 +56,50 @@ class Model(abc.ABC):
         code = program.method().code
         number = next(_numbers.setdefault(program, itertools.count()))
         vocabulary = code.slots[code.outputs[-1]].type.shape[-1]
-        self.board = graphs.Board(f"engine{number}.", limits.sequences, vocabulary)
+        self.board = graphs.Board(
+            f"engine{number}.", limits.sequences, vocabulary, has_groups=layout.ENCODE in program.method_names
+        )
         self.runners = {}
+        self._encoder: GraphRunner | None = None
+        # The rows of the encoder's states, by the digests of what they hold. The least recent comes first.
+        self._source_rows: OrderedDict[bytes, int] = OrderedDict()
 
     def is_ready_for(self, step: Step) -> bool:
         return self._variant(step) in self.runners
 
     def runner(self, step: Step) -> GraphRunner:
         if (variant := self._variant(step)) not in self.runners:
-            runner = self.program.extra_executable(self._graph(step))
-            runner.prepare()
-            self.runners[variant] = runner
+            if layout.ENCODE in self.program.method_names and not self._encoder:
+                self._encoder = self._prepared(self._with_own_states(_graph_of(self.program, layout.ENCODE)))
+            self.runners[variant] = self._prepared(self._graph(step))
         return self.runners[variant]
+
+    def forget(self) -> None:
+        """The states may have been lost."""
+        self._source_rows.clear()
+
+    def _prepared(self, graph: Graph) -> GraphRunner:
+        runner = self.program.extra_executable(graph)
+        runner.prepare()
+        return runner
+
+    def _source_row(self, source: Source) -> int:
+        """Submits the encoder, unless a row still holds its work. A step needs no more rows than there are."""
+        rows = self._source_rows
+        if source.digest not in rows:
+            assert self._encoder
+            row = len(rows) if len(rows) < self.limits.sequences else rows.popitem(last=False)[1]
+            self._encoder.start([*source.inputs, np.array([row], np.int64)])
+            rows[source.digest] = row
+        rows.move_to_end(source.digest)
+        return rows[source.digest]
+
+    def _with_own_states(self, graph: Graph) -> Graph:
+        return graph
 
     @abc.abstractmethod
     def inputs(self, step: Step) -> list[Array]:
-        """The model's own."""
+        """The model's own. This first runs any encoder that they need."""
 
     @abc.abstractmethod
     def _variant(self, step: Step) -> Hashable:
@@ -103,6 +132,8 @@ class SingleModel(Model):
 
     def inputs(self, step: Step) -> list[Array]:
         (sequence,) = step.sequences
+        if sequence.source:
+            self._source_row(sequence.source)
         tokens, positions = self._kinds[self._tokens_at], self._kinds[1 - self._tokens_at]
         count = 1 if positions.shape == (1,) else step.length
         inputs: list[Array] = [np.arange(sequence.fed, sequence.fed + count, dtype=positions.dtype.numpy)]
@@ -114,7 +145,7 @@ class SingleModel(Model):
 
     def _graph(self, step: Step) -> Graph:
         method = self.program.method("forward" + layout.LONG if step.kind else None)
-        return graphs.model_step(self.board, method.sole_executable.graph, self._tokens_at, self._kinds, {})
+        return graphs.model_step(self.board, method.sole_executable.graph, self._tokens_at, self._kinds)
 
 
 class PagedModel(Model):
@@ -128,9 +159,15 @@ class PagedModel(Model):
     def __init__(
         self, program: Program, context: int, short_context: int, sequences: int, cache_bytes: int
     ) -> None:
-        graph = program.method(layout.STEP).sole_executable.graph
+        graph = _graph_of(program, layout.STEP)
         row_bytes = sum(nbytes(state.type) for state in graph.states if _is_recurrent(state))
-        block_bytes = sum(nbytes(state.type) for state in graph.states if not _is_recurrent(state)) // context
+        source_bytes = sum(nbytes(state.type) for state in graph.states if _is_source(state))
+        block_bytes = (
+            sum(nbytes(state.type) for state in graph.states) - row_bytes - source_bytes
+        ) // context
+        if source_bytes:
+            sequences = max(min(cache_bytes // (source_bytes + context * block_bytes), sequences), 1)
+            cache_bytes -= sequences * source_bytes
         rows = 0
         if row_bytes:
             # Beside its own, each sequence may leave two that others can start from.
@@ -144,12 +181,20 @@ class PagedModel(Model):
             Limits(context, short_context, sequences, LEAST_CHUNK, chunk if chunk >= LEAST_CHUNK else 1),
         )
         self._states = {state.name: self._pooled(state, rows) for state in graph.states}
+        self._tower: GraphRunner | None = None
+        # A picture that is longer than a piece of the prompt is needed again.
+        self._last_features: tuple[bytes, Array] | None = None
+
+    def runner(self, step: Step) -> GraphRunner:
+        if step.pictures and not self._tower:
+            self._tower = self._prepared(_graph_of(self.program, layout.ENCODE_PICTURE))
+        return super().runner(step)
 
     def inputs(self, step: Step) -> list[Array]:
         sequences = step.sequences
         longest = max(sequence.fed for sequence in sequences) + step.length
         keys = min(longest + -longest % KEY_BUCKET, self.limits.context)
-        rows = np.array([self.cache.advance_rows(sequence) for sequence in sequences], np.int64)
+        rows = np.array(list(map(self._rows, sequences)), np.int64)
         slots = np.empty((len(sequences), keys), np.int64)
         for padded, sequence in zip(slots, sequences):
             own = self.cache.slots(sequence)[: sequence.fed + step.length]
@@ -158,24 +203,60 @@ class PagedModel(Model):
             padded[keys - len(own) :] = own
         tokens = np.array([_tokens(sequence, step.length) for sequence in sequences], np.int64)
         positions = np.array([[sequence.fed] for sequence in sequences]) + np.arange(step.length)
-        return [tokens, positions, slots, rows]
+        for own, sequence in zip(positions, sequences):
+            if sequence.rotary is not None:
+                own[:] = sequence.positions(sequence.fed, sequence.fed + step.length)[0]
+        return [tokens, positions, slots, rows, *(self._picture_inputs(step, keys) if step.pictures else ())]
+
+    def _rows(self, sequence: Sequence) -> tuple[int, int]:
+        if sequence.source:
+            row = self._source_row(sequence.source)
+            return row, row
+        return self.cache.advance_rows(sequence)
+
+    def _picture_inputs(self, step: Step, keys: int) -> list[Array]:
+        (sequence,) = step.sequences
+        start, stop = sequence.fed, sequence.fed + step.length
+        parts = [self._features(p.source)[max(start - p.start, 0) : stop - p.start] for p in step.pictures]
+        features = np.concatenate(parts)
+        marks = np.zeros((1, keys), np.int64)
+        for picture in sequence.pictures_in(0, stop):
+            marks[0, keys - stop :][picture.start : picture.stop] = 1
+        padded = np.pad(features, ((0, step.length - len(features)), (0, 0)))
+        return [padded, sequence.positions(start, stop)[:, None], marks]
+
+    def _features(self, source: Source) -> Array:
+        if not self._last_features or self._last_features[0] != source.digest:
+            assert self._tower
+            self._last_features = source.digest, np.asarray(self._tower.run(source.inputs)[0])
+        return self._last_features[1]
 
     def _variant(self, step: Step) -> Hashable:
-        return step.kind, len(step.sequences) > 1, step.length > 1
+        return step.kind, len(step.sequences) > 1, step.length > 1, bool(step.pictures)
 
     def _graph(self, step: Step) -> Graph:
+        if step.pictures:
+            graph = self._with_own_states(_graph_of(self.program, layout.STEP_PICTURES))
+            return graphs.model_step(self.board, graph, 0, _tensor_types(graph))
         context, _, sequences, _, chunk = self.limits
         count = sym.symbol("sequences", 2, sequences, _USUAL_BATCH) if len(step.sequences) > 1 else 1
         length = sym.symbol("length", LEAST_CHUNK, chunk, layout.USUAL_CHUNK) if step.length > 1 else 1
         keys = sym.symbol("keys", min(KEY_BUCKET, context), context, layout.USUAL_KEYS)
         kinds = [TensorType(DType.int64, (count, size)) for size in (length, length, keys, 2)]
-        graph = self.program.method(layout.STEP + _SUFFIXES[step.kind]).sole_executable.graph
-        states = {s.name: replace(self._states[s.name], id=s.id, update=s.update) for s in graph.states}
-        return graphs.model_step(self.board, graph, 0, kinds, states)
+        graph = _graph_of(self.program, layout.STEP + _SUFFIXES[step.kind])
+        return graphs.model_step(self.board, self._with_own_states(graph), 0, kinds)
+
+    def _with_own_states(self, graph: Graph) -> Graph:
+        return replace(
+            graph, states=[replace(self._states[s.name], id=s.id, update=s.update) for s in graph.states]
+        )
 
     def _pooled(self, state: StateSpec, rows: int) -> StateSpec:
         first, second, *rest = state.type.shape
-        shape = (rows, second, *rest) if _is_recurrent(state) else (first, self.cache.blocks, *rest)
+        if _is_source(state):
+            shape = (self.limits.sequences, second, *rest)
+        else:
+            shape = (rows, second, *rest) if _is_recurrent(state) else (first, self.cache.blocks, *rest)
         return replace(state, name=self.board.prefix + state.name, type=TensorType(state.type.dtype, shape))
 
 
@@ -197,6 +278,14 @@ def _tensor_types(graph: Graph) -> list[TensorType]:
 
 def _is_recurrent(state: StateSpec) -> bool:
     return state.name.startswith(layout.RECURRENT)
+
+
+def _is_source(state: StateSpec) -> bool:
+    return state.name.startswith(layout.SOURCE)
+
+
+def _graph_of(program: Program, method: str) -> Graph:
+    return program.method(method).sole_executable.graph
 
 
 def _tokens(sequence: Sequence, length: int) -> list[int]:

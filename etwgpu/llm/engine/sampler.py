@@ -59,6 +59,7 @@ class Sampler:
         tokens = np.full((count, named), -1, np.int32)
         changes = np.ones((count, named, 2), np.float32)
         allowed = np.full((count, self._board.words), -1, np.int32)
+        groups = np.full((count, 1), vocabulary, np.int32)
         limits = np.tile(np.array([0, 1, 0], np.float32), (count, 1))
         sorted_count = 1
         for row, sequence in special.items():
@@ -71,12 +72,14 @@ class Sampler:
                 limits[row] = top_k, sampling.top_p, sampling.min_p
                 sorted_count = max(sorted_count, top_k or (vocabulary if sampling.top_p < 1 else 1))
             if sequence.constraint:
+                groups[row] = sequence.constraint.group or vocabulary
                 try:
                     bits = sequence.constraint.allowed(sequence.answer)
                     allowed[row] = np.frombuffer(bits, np.int32, self._board.words)
                 except Error as error:
                     sequence.error = error
-        return self.sampling.start([tokens, changes, allowed, limits, sorted_count, *drawing])
+        masks = [allowed, groups] if self._board.has_groups else [allowed]
+        return self.sampling.start([tokens, changes, *masks, limits, sorted_count, *drawing])
 
     def score(self, choosing: dict[int, Sequence], count: int) -> Pending | None:
         is_wanted = any(sequence.sampling.logprobs is not None for sequence in choosing.values())

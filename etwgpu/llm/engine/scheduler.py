@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from etwgpu.llm.engine.caches import Cache
-from etwgpu.llm.engine.sequence import Sequence
+from etwgpu.llm.engine.sequence import Picture, Sequence
 
 _NEVER = -2
 
@@ -26,6 +26,12 @@ class Step(NamedTuple):
     sequences: list[Sequence]
     length: int
     kind: int
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """Those that it reads, whole or in part. It then has one sequence."""
+        first = self.sequences[0]
+        return first.pictures_in(first.fed, first.fed + self.length)
 
 
 class Scheduler:
@@ -94,13 +100,25 @@ class Scheduler:
     def _length(self, sequence: Sequence) -> int:
         pause = self.cache.pause(sequence)
         left = (pause if sequence.fed < pause else sequence.length) - sequence.fed
-        return min(left, self.limits.chunk) if left >= self.limits.least_chunk else 1
+        length = min(left, self.limits.chunk)
+        if pictures := sequence.pictures_in(sequence.fed, sequence.fed + length):
+            # The tokens of a picture may attend to its later ones, so it waits for a piece that holds it all.
+            last = pictures[-1]
+            before = last.start - sequence.fed
+            if last.stop > sequence.fed + length and before >= len(pictures):
+                length = before
+            if sequence.pictures_in(sequence.fed, sequence.fed + length):
+                return length
+        return length if length >= self.limits.least_chunk else 1
+
+    def _is_reading(self, sequence: Sequence) -> bool:
+        return self._length(sequence) > 1 or bool(sequence.pictures_in(sequence.fed, sequence.length))
 
     def _admit(self) -> None:
         """One prompt is read at a time, so the next finds all that they share."""
         if not self.waiting or len(self.running) == self.limits.sequences:
             return
-        if self.waiting[0].pending is not None or any(self._length(s) > 1 for s in self.running):
+        if self.waiting[0].pending is not None or any(map(self._is_reading, self.running)):
             return
         if any(self._served[s] < self._steps - 1 for s in self.running if self._wants(s)):
             return
@@ -111,7 +129,7 @@ class Scheduler:
         self.waiting.popleft()
         sequence.fed = known
         if sequence.began is None:
-            sequence.speed.prompt_tokens = sequence.prompt_length - known
+            sequence.speed.prompt_tokens = sequence.prompt_tokens - known
         self.running[sequence] = self._kind(sequence)
         # It comes first, and none enters before that: the recurrent state that it starts from is not its own.
         self._served[sequence] = _NEVER

@@ -1,11 +1,15 @@
 """A request, and how far it has come."""
 
+import hashlib
 import math
 import numbers
 from collections import deque
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from etwgpu.errors import InputError
 
@@ -69,6 +73,10 @@ class Sampling:
 
 
 class Constraint(Protocol):
+    @property
+    def group(self) -> int | None:
+        """If the tokens from this one on are together likelier than any one before, only they may follow."""
+
     def allowed(self, answer: list[int]) -> bytes:
         """A bit for each token that may follow. `answer` only ever grows."""
 
@@ -96,6 +104,28 @@ class Speed:
 
 
 @dataclass(eq=False)
+class Source:
+    """The inputs of an encoder. `length` counts those that are tokens."""
+
+    inputs: list[NDArray[Any]]
+    length: int = 0
+
+    def __post_init__(self) -> None:
+        digest = hashlib.sha256()
+        for array in self.inputs:
+            digest.update(f"{array.shape}".encode() + array.tobytes())
+        self.digest = digest.digest()
+
+
+class Picture(NamedTuple):
+    """Its features take the place of the prompt's tokens from `start` to `stop`."""
+
+    source: Source
+    start: int
+    stop: int
+
+
+@dataclass(eq=False)
 class Sequence:
     """The engine adds to `output`, and ends it by setting `error` or `speed.stop`. Then it calls `notify`."""
 
@@ -105,6 +135,11 @@ class Sequence:
     max_tokens: int | None = None
     ends: Collection[int] = ()
     constraint: Constraint | None = None
+    # What an encoder-decoder attends to.
+    source: Source | None = None
+    # In their order. Text follows the last. With them, `rotary` may have three positions for each token.
+    pictures: list[Picture] = field(default_factory=list)
+    rotary: NDArray[np.int64] | None = None
     notify: Callable[[], object] = lambda: None
     output: deque[Token] = field(default_factory=deque)
     speed: Speed = field(default_factory=Speed)
@@ -132,9 +167,32 @@ class Sequence:
         return self.tokens[self.prompt_length :]
 
     @property
+    def prompt_tokens(self) -> int:
+        """With those that an encoder reads."""
+        return self.prompt_length + (self.source.length if self.source else 0)
+
+    @property
     def length(self) -> int:
         """With the token that is pending."""
         return len(self.tokens) + (self.pending is not None)
+
+    def identity(self, position: int) -> Hashable:
+        """Two sequences that are equal in this up to a position compute the same there."""
+        source = self.source if position == 0 else None
+        source = next((picture.source for picture in self.pictures if picture.start == position), source)
+        return (self.tokens[position], source.digest) if source else self.tokens[position]
+
+    def pictures_in(self, start: int, stop: int) -> list[Picture]:
+        return [picture for picture in self.pictures if picture.start < stop and start < picture.stop]
+
+    def positions(self, start: int, stop: int) -> NDArray[np.int64]:
+        """Of RoPE, along each of its three axes. Those of text are equal."""
+        places = np.arange(start, stop)
+        if self.rotary is None:
+            return np.tile(places, (3, 1))
+        last = self.prompt_length - 1
+        found: NDArray[np.int64] = self.rotary[:, np.minimum(places, last)] + np.maximum(places - last, 0)
+        return found
 
     def settle(self, context: int) -> None:
         """Ends it if its last token does. None may be pending."""

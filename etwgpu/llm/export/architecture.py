@@ -10,24 +10,32 @@ from etwgpu.backend.recording.shells import Shell
 from etwgpu.errors import ExportError
 
 
-def refuse_by_config(config: Any) -> None:
-    if config.is_encoder_decoder:
-        raise ExportError(
-            f"{config.model_type} is an encoder-decoder, and only decoder-only models can generate text."
-        )
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ExportError(f"{config.model_type} is no causal language model, so it cannot generate text.")
+def text_class(config: Any) -> Any:
+    """The class that generates with this config, from text or from audio."""
+    kind = type(config)
+    if config.is_encoder_decoder and kind in transformers.MODEL_FOR_SPEECH_SEQ_2_SEQ_MAPPING:
+        return transformers.AutoModelForSpeechSeq2Seq
+    if config.is_encoder_decoder and kind in transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForSeq2SeqLM
+    if not config.is_encoder_decoder and kind in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.AutoModelForCausalLM
+    return None
+
+
+def vision_class(config: Any) -> Any:
+    """The class that takes images among its tokens."""
+    is_listed = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return transformers.AutoModelForImageTextToText if is_listed and not config.is_encoder_decoder else None
 
 
 @torch.inference_mode()
-def skeleton(config: Any) -> Any:
+def skeleton(config: Any, kind: Any = None) -> Any:
     """The model in float32. What a checkpoint would fill are shells, and the other buffers are real."""
-    refuse_by_config(config)
+    if (kind := kind or text_class(config)) is None:
+        raise ExportError(f"{config.model_type} is no causal language model, so it cannot generate text.")
     try:
         with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False
-            )
+            model = kind.from_config(copy.deepcopy(config), dtype=torch.float32, trust_remote_code=False)
         _compute_buffers(model)
     except Exception as error:
         raise ExportError(

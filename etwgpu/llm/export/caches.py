@@ -101,6 +101,11 @@ class _Hybrid(_Keys, cache_utils.LinearAttentionLayer):  # type: ignore[misc]
         cache_utils.LinearAttentionLayer.__init__(self, states)
 
 
+def dtype_of(precision: str) -> torch.dtype:
+    """Of keys and values."""
+    return torch.float16 if precision == "f16" else torch.float32
+
+
 def cache_of(config: Any, call: Call, carried: Carried) -> Any:
     """Without `carried`, the linear layers start empty, and `carried_by` then tells what they need."""
     cache = cache_utils.StaticCache(config, call.context)

@@ -38,6 +38,16 @@ class Checkpoint(abc.ABC):
     def weights(self, model: Any) -> dict[str, Stored]:
         """By the model's names. Nothing is read yet but the files' headers."""
 
+    def processor(self) -> Any:
+        """transformers' own, for a model that takes images."""
+        return pretrained(transformers.AutoProcessor, self.source, "a processor")
+
+    def feature_extractor(self) -> Any:
+        return pretrained(transformers.AutoFeatureExtractor, self.source, "a feature extractor")
+
+    def generation_settings(self) -> dict[str, Any]:
+        return dict(self.config.get_text_config(decoder=True).to_dict())
+
     def adapt(self, model: Any) -> None:  # noqa: B027
         """Gives the model what its config cannot say."""
 
@@ -56,11 +66,14 @@ class Pretrained(Checkpoint):
     def tokenizer(self) -> Any:
         return pretrained(transformers.AutoTokenizer, self.source, "a tokenizer")
 
-    def end_tokens(self) -> list[int]:
+    def generation_settings(self) -> dict[str, Any]:
         if path := fetched(self.source, layout.GENERATION_CONFIG):
             with reading(path):
-                return layout.token_list(json.loads(path.read_bytes()).get("eos_token_id"))
-        return layout.token_list(getattr(self.config.get_text_config(), "eos_token_id", None))
+                return dict(json.loads(path.read_bytes()))
+        return super().generation_settings()
+
+    def end_tokens(self) -> list[int]:
+        return layout.token_list(self.generation_settings().get("eos_token_id"))
 
     def weights(self, model: Any) -> dict[str, Stored]:
         tensors: dict[str, Stored] = {}

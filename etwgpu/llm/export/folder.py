@@ -8,11 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from etwgpu.errors import ExportError
-from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import TensorType
 from etwgpu.llm import layout
-from etwgpu.llm.export import architecture, forward, naming, paged
+from etwgpu.llm.export import naming
 from etwgpu.llm.export.checkpoint import Checkpoint, Pretrained
+from etwgpu.llm.export.parts import record_parts
 from etwgpu.llm.export.weights import Weights
 from etwgpu.llm.recipe import Recipe
 from etwgpu.serialization import checks, pte_writer
@@ -24,46 +23,37 @@ def export(
     """Fills an empty folder. `check_size` may refuse the bytes of the weights and the cache."""
     say(f"Reading {recipe.source}")
     checkpoint = _open(recipe.source)
-    model = _skeleton(checkpoint, checkpoint.config)
-    context = _context(checkpoint.config, recipe.context)
-    constants: dict[str, int | list[int]] = {layout.CONTEXT: context}
-    # By the suffix of their methods' names.
-    recorded = {"": forward.record(model, context, recipe.precision)}
-    if (long := architecture.long_context(checkpoint.config)) and long[0] < context:
-        constants[layout.SHORT_CONTEXT] = long[0]
-        recorded[layout.LONG] = forward.record(_skeleton(checkpoint, long[1]), context, recipe.precision)
+    parts = record_parts(checkpoint, _context(checkpoint.config, recipe.context), recipe.precision, say)
 
-    found = checkpoint.weights(model)
+    found = checkpoint.weights(parts.model)
     # Of tied weights, a checkpoint may have any one.
-    found = {own: found[name] for name, own in naming.weight_names(model).items() if name in found} | found
-    vocabulary = recorded[""].vocabulary
-    weights = Weights(found, recipe.source, recipe.quantize, vocabulary)
-    methods = {}
-    for suffix, each in recorded.items():
-        graph = weights.bind(each.graph, each.data)
-        for name, method in (paged.methods(graph, context) if each.is_paged else {"forward": graph}).items():
-            tokens = method.inputs[0].type
-            assert isinstance(tokens, TensorType)
-            logits = TensorType(DType.float32, (tokens.shape[0], vocabulary))
-            methods[name + suffix] = pte_writer.Delegated(method, logits)
+    found = {
+        own: found[name] for name, own in naming.weight_names(parts.model).items() if name in found
+    } | found
+    weights = Weights(found, recipe.source, recipe.quantize, parts.vocabulary)
+    methods = {
+        name: method._replace(graph=weights.bind(method.graph, parts.data))
+        for name, method in parts.methods.items()
+    }
 
     tokenizer = checkpoint.tokenizer()
     own_end = None if tokenizer is None else tokenizer.eos_token_id
     ends = sorted({*checkpoint.end_tokens(), *layout.token_list(own_end)})
-    if ends:
-        constants[layout.END_TOKENS] = ends
+    constants = parts.constants | ({layout.END_TOKENS: ends} if ends else {})
     places = pte_writer.Layout(methods, constants)
     _check_disk(folder, places.nbytes)
     check_size(places.nbytes + sum(checks.nbytes(state.type) for state in methods["forward"].graph.states))
 
     say(f"Exporting {places.nbytes / 1e6:,.0f} MB")
     if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
+        (parts.processor or tokenizer).save_pretrained(folder)
         _join_merges(folder / layout.TOKENIZER)
+    for name, settings in parts.settings.items():
+        (folder / name).write_text(json.dumps(settings))
     (folder / layout.GENERATION_CONFIG).write_text(json.dumps({"eos_token_id": ends}))
     with (folder / layout.PROGRAM).open("wb") as file:
         places.begin(file)
-        for key, content in (item for each in recorded.values() for item in each.data.items()):
+        for key, content in parts.data.items():
             if key in places.offsets:
                 file.seek(places.offsets[key])
                 file.write(content)
@@ -80,15 +70,10 @@ def _open(source: str) -> Checkpoint:
     return GgufCheckpoint(source)
 
 
-def _skeleton(checkpoint: Checkpoint, config: Any) -> Any:
-    model = architecture.skeleton(config)
-    checkpoint.adapt(model)
-    return model
-
-
 def _context(config: Any, wanted: int | None) -> int:
     # Some say that they have no limit with -1.
-    limit = max(getattr(config.get_text_config(), "max_position_embeddings", None) or 0, 0)
+    text = config.get_text_config(decoder=True)
+    limit = max(getattr(text, "max_position_embeddings", None) or getattr(text, "max_target_positions", 0), 0)
     if wanted is None:
         return min(limit or layout.DEFAULT_CONTEXT, layout.DEFAULT_CONTEXT)
     if wanted < 4 or wanted > (limit or wanted):

@@ -3,23 +3,21 @@
 import contextlib
 import inspect
 import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
-from torch._export.utils import _compiling_state_context
 
 from etwgpu.backend.recording.recorder import Memory, Recorder
-from etwgpu.backend.recording.shells import Shell
 from etwgpu.backend.recording.sizes import generalized
-from etwgpu.errors import ExportError, Unsupported
+from etwgpu.errors import Unsupported
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import Graph, Node, Ref, TensorType
 from etwgpu.ir.graph_edits import NodeWriter
 from etwgpu.llm import layout
 from etwgpu.llm.export import caches, paged
+from etwgpu.llm.export.watching import tracing, watched
 
 
 class Recorded(NamedTuple):
@@ -34,29 +32,59 @@ class Recorded(NamedTuple):
     vocabulary: int
 
 
-def record(model: Any, context: int, precision: str) -> Recorded:
-    """Takes the fastest form that gives the same graph at every length and position."""
-    calls = _Calls(model, context, torch.float16 if precision == "f16" else torch.float32)
-    try:
-        with torch.inference_mode(), _compiling_state_context():
-            graph, is_paged = calls.best_graph()
-    except Exception as error:
-        reason = error if isinstance(error, Unsupported) else f"its code fails with a cache ({error!r})"
-        raise ExportError(f"{model.config.model_type} cannot generate text here: {reason}.") from error
-    return Recorded(replace(graph, precision=precision), is_paged, calls.memory.data, calls.vocabulary)
+class Caller:
+    """Gives a decoder-only model its arguments. Other kinds of model have subclasses."""
 
-
-class _Calls:
-    def __init__(self, model: Any, context: int, dtype: torch.dtype) -> None:
+    def __init__(self, model: Any) -> None:
         self.model = model
-        self.context = context
-        self.dtype = dtype
-        self.memory = Memory()
-        self.vocabulary = 0
         self.parameters = set(inspect.signature(model.forward).parameters)
         # Such a model does not count positions from 0, and knows best.
         if any(hasattr(module, "create_position_ids_from_input_ids") for module in model.modules()):
             self.parameters.discard("position_ids")
+
+    def arguments(
+        self, call: caches.Call, tokens: torch.Tensor, mask: torch.Tensor | None, cache: Any
+    ) -> dict[str, Any]:
+        """The model gets those that it has parameters for."""
+        return {"input_ids": tokens, "position_ids": call.positions, "attention_mask": mask, "cache": cache}
+
+    def logits(self, arguments: dict[str, Any]) -> torch.Tensor:
+        """Of the last position."""
+        named = arguments | {"logits_to_keep": 1}
+        if "cache" not in self.parameters:
+            named["past_key_values"] = named.pop("cache")
+        given = {name: value for name, value in named.items() if name in self.parameters}
+        logits: torch.Tensor = self.model(use_cache=True, return_dict=True, **given).logits
+        return logits[:, -1]
+
+
+def record(caller: Caller, context: int, precision: str) -> Recorded:
+    """Takes the fastest form that gives the same graph at every length and position."""
+    calls = _Calls(caller, context, precision)
+    with tracing(caller.model, "generate text"):
+        graph, is_paged = calls.best_graph()
+    return Recorded(replace(graph, precision=precision), is_paged, calls.memory.data, calls.vocabulary)
+
+
+def record_pieces(caller: Caller, context: int, precision: str) -> Recorded:
+    """The paged form for pieces of a prompt, of a model that is known to have it."""
+    calls = _Calls(caller, context, precision)
+    graph = calls.paged(longest_chunk(context), checks_padding=False)
+    return Recorded(replace(graph, precision=precision), True, calls.memory.data, calls.vocabulary)
+
+
+def longest_chunk(context: int) -> int:
+    return min(layout.MAX_CHUNK, context - 1)
+
+
+class _Calls:
+    def __init__(self, caller: Caller, context: int, precision: str) -> None:
+        self.caller = caller
+        self.model = caller.model
+        self.context = context
+        self.dtype = caches.dtype_of(precision)
+        self.memory = Memory()
+        self.vocabulary = 0
         self.carried: caches.Carried = {}
 
     def best_graph(self) -> tuple[Graph, bool]:
@@ -64,17 +92,17 @@ class _Calls:
             self.carried = caches.carried_by(self._record_alone(1, 0)[1])
         # Over several tokens, transformers' recurrences are Python loops, and some ignore the state so far.
         recurs = any(attribute == "recurrent_states" for _, attribute, _ in self.carried)
-        chunks = [1] if recurs else [min(layout.MAX_CHUNK, self.context - 1), 1]
+        chunks = [1] if recurs else [longest_chunk(self.context), 1]
         # Attention of a model's own may ignore the padding.
         follows_mask = self.model._can_compile_fullgraph or self.model._supports_attention_backend
-        forms = [self._paged, self._alone] if follows_mask or recurs else [self._alone]
+        forms = [self.paged, self._alone] if follows_mask or recurs else [self._alone]
         *earlier, (last_chunk, last) = itertools.product(chunks, forms)
         for chunk, form in earlier:
             with contextlib.suppress(Exception):
-                return form(chunk), form == self._paged
+                return form(chunk), form == self.paged
         return last(last_chunk), False
 
-    def _paged(self, chunk: int) -> Graph:
+    def paged(self, chunk: int, checks_padding: bool = True) -> Graph:
         """Several sequences, padded on the left to one count of keys, as transformers itself batches them."""
         # Of sequences, tokens and keys. Not sizes of one, for which code has shortcuts.
         least, middle = min(chunk, 2), chunk // 2 | 1
@@ -82,7 +110,8 @@ class _Calls:
         points += [(2, chunk, self.context)] if chunk > 1 else []
         points.append((13, middle, (middle + self.context) // 2 + 1))
         graphs = [self._record_paged(*point) for point in points]
-        paged.require_indifference_to_padding(graphs[0])
+        if checks_padding:
+            paged.require_indifference_to_padding(graphs[0])
         writer = NodeWriter(graphs[0])
         tokens, _, slots, *_ = (Ref(spec.id) for spec in graphs[0].inputs)
         count, length, keys = (
@@ -118,7 +147,7 @@ class _Calls:
     def _record_paged(self, count: int, length: int, keys: int) -> Graph:
         recorder = Recorder(self.memory)
         shapes = ((count, length), (count, length), (count, keys), (count, keys), (), (count, 2))
-        with _watched(self.model, recorder), recorder:
+        with watched(self.model, recorder):
             tokens, positions, slots, mask, past, rows = (
                 recorder.input(name, shape, torch.int64)
                 for name, shape in zip(paged.INPUTS, shapes, strict=True)
@@ -129,7 +158,7 @@ class _Calls:
 
     def _record_alone(self, length: int, first: int) -> tuple[Graph, Any]:
         recorder = Recorder(self.memory)
-        with _watched(self.model, recorder), recorder:
+        with watched(self.model, recorder):
             tokens = recorder.input("input_ids", (1, length), torch.int64)
             start = recorder.input("cache_position", (length,), torch.int64)[0]
             positions = (torch.arange(length) + start)[None]
@@ -143,15 +172,9 @@ class _Calls:
     ) -> tuple[torch.Tensor, Any]:
         cache = caches.cache_of(self.model.config, call, self.carried)
         held = caches.carried_by(cache)
-        optional = {
-            "position_ids": call.positions,
-            # Padding only ever lies among the earlier keys.
-            "attention_mask": mask if caches.has_keys(cache) else None,
-            "logits_to_keep": 1,
-            "cache" if "cache" in self.parameters else "past_key_values": cache,
-        }
-        given = {name: value for name, value in optional.items() if name in self.parameters}
-        logits = self.model(input_ids=tokens, use_cache=True, return_dict=True, **given).logits[:, -1]
+        # Padding only ever lies among the earlier keys.
+        arguments = self.caller.arguments(call, tokens, mask if caches.has_keys(cache) else None, cache)
+        logits = self.caller.logits(arguments)
         if held and any(held.get(key) is not x for key, x in caches.carried_by(cache).items()):
             raise Unsupported("it replaces the tensors of its cache")
         call.remember()
@@ -176,33 +199,3 @@ def _first_position(writer: NodeWriter, positions: Ref, most: int) -> Ref:
     )
     writer.nodes.append(Node("aten.sym_constrain_range.default", (first,), {"min": 0, "max": most}, ()))
     return writer.add("sym_min", writer.add("sym_max", first, 0), most)
-
-
-@contextlib.contextmanager
-def _watched(model: Any, recorder: Recorder) -> Iterator[None]:
-    """Tells the recorder which module runs, and afterwards drops the constants that modules have cached.
-
-    What they kept of the inputs stays, so that a later recording which reads it is refused.
-    """
-    paths = {module: path for path, module in model.named_modules()}
-    before = [(table, dict(table)) for module in paths for table in (vars(module), module._buffers)]
-    stack = [""]
-
-    def enter(module: Any, *_: Any) -> None:
-        stack.append(paths.get(module, stack[-1]))
-        recorder.module = stack[-1]
-
-    def leave(*_: Any) -> None:
-        stack.pop()
-        recorder.module = stack[-1]
-
-    hooks = torch.nn.modules.module
-    try:
-        with hooks.register_module_forward_pre_hook(enter), hooks.register_module_forward_hook(leave):
-            yield
-    finally:
-        for table, old in before:
-            for name, value in list(table.items()):
-                if isinstance(value, Shell) and not recorder.varies(value) and value is not old.get(name):
-                    del table[name]
-                    table.update({name: old[name]} if name in old else {})

@@ -17,12 +17,14 @@ _COMPARISONS = tuple(f"aten.{name}.Tensor" for name in ("lt", "le", "gt", "ge", 
 
 
 def require_indifference_to_padding(graph: Graph) -> None:
-    """`past` counts the padding too, so it may only be compared with the numbers of keys, as in a mask."""
+    """`past` counts the padding too, so it may only meet the numbers of keys, in a mask or a distance."""
     ids = {spec.name: spec.id for spec in graph.inputs}
     shifted: set[int | None] = {ids["past"]}
     for node in graph.nodes:
         operands = [ref.id for ref in graph_edits.reads(node)]
-        if not shifted.isdisjoint(operands) and not (node.op in _COMPARISONS and len(operands) == 2):
+        is_distance = node.op == "aten.sub.Tensor" and shifted.isdisjoint(operands[:1])
+        cancels = len(operands) == 2 and (node.op in _COMPARISONS or is_distance)
+        if not shifted.isdisjoint(operands) and not cancels:
             shifted.update(node.results)
     results = graph_edits.refs([graph.outputs, [state.update for state in graph.states]])
     if any(ref.id in shifted for ref in results):
@@ -67,6 +69,23 @@ def _step(recorded: Graph, length: Size, context: int) -> Graph:
         writer, tokens=(count, length), positions=(count, length), slots=(count, keys), rows=(count, 2)
     )
     return _called(recorded, writer, inputs, [Ref(spec.id) for spec in inputs])
+
+
+def step_with_pictures(recorded: Graph, context: int) -> Graph:
+    """One sequence. The recording has further inputs, which pictures.py adds, and they follow the usual."""
+    kinds = [spec.type for spec in recorded.inputs if isinstance(spec.type, TensorType)]
+    writer = NodeWriter(recorded)
+    length = kinds[0].shape[1]
+    keys = sym.symbol("keys", 1, context, layout.USUAL_KEYS)
+    inputs = _inputs(writer, tokens=(1, length), positions=(1, length), slots=(1, keys), rows=(1, 2))
+    features, places, marks = recorded.inputs[len(INPUTS) :]
+    own = [
+        replace(features, type=TensorType(DType.float32, (length, kinds[len(INPUTS)].shape[1]))),
+        replace(places, type=TensorType(DType.int64, (3, 1, length))),
+        replace(marks, type=TensorType(DType.int64, (1, keys))),
+    ]
+    usual = replace(recorded, inputs=recorded.inputs[: len(INPUTS)])
+    return _called(usual, writer, inputs + own, [Ref(spec.id) for spec in inputs])
 
 
 def _inputs(writer: NodeWriter, **shapes: tuple[Size, ...]) -> list[InputSpec]:

@@ -7,7 +7,8 @@ import json
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Iterable
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
 import pydantic
 from starlette.applications import Starlette
@@ -20,14 +21,18 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from etwgpu.errors import InputError
+from etwgpu.llm.server import speech
 from etwgpu.llm.server.replies import ChatReply, CompletionReply, Json, Reply
 from etwgpu.llm.server.requests import ChatRequest, CompletionRequest, Request
 from etwgpu.llm.server.worker import Worker
 from etwgpu.llm.text import LanguageModel
 
 R = TypeVar("R", bound=Request)
+T = TypeVar("T")
 
 MAX_BODY_BYTES = 4 << 20
+# For a model that takes images or audio.
+MAX_MEDIA_BYTES = 32 << 20
 DEFAULT_QUEUE = 256
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -55,6 +60,8 @@ def application(
         Route("/v1/models/{name:path}", server.one_model),
         Route("/v1/chat/completions", server.chat, methods=["POST"]),
         Route("/v1/completions", server.complete, methods=["POST"]),
+        Route("/v1/audio/transcriptions", partial(server.transcribe, "transcribe"), methods=["POST"]),
+        Route("/v1/audio/translations", partial(server.transcribe, "translate"), methods=["POST"]),
     ]
     handlers = dict.fromkeys((_Refusal, HTTPException, InputError, ClientDisconnect, Exception), _on_error)
     return Starlette(routes=routes, exception_handlers=handlers, lifespan=server.lifespan)
@@ -68,6 +75,7 @@ class _Server:
         self.engine = model.engine
         self.capacity = self.engine.model.limits.sequences + max_queue
         self.card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "etwgpu"}
+        self.most_bytes = MAX_MEDIA_BYTES if model.takes_images or model.takes_audio else MAX_BODY_BYTES
         self.engine.warm_up()
         self.worker = Worker(self.engine)
 
@@ -117,13 +125,29 @@ class _Server:
 
         return await self._serve(http, CompletionRequest, prepare)
 
+    async def transcribe(self, task: str, http: HttpRequest) -> Response:
+        self._authorize(http)
+        self._require_room(1)
+        with self.worker.counting(1):
+            fields = await speech.form_of(http, await _body(http, self.most_bytes))
+            request = _validated(speech.SpeechRequest.model_validate, fields)
+            self._require_model(request.model or self.name)
+            transcript = await run_in_threadpool(request.transcript, self.model, task)
+            departure = asyncio.create_task(_departure(http.receive))
+            departure.add_done_callback(lambda _: transcript.close())
+            try:
+                await run_in_threadpool(list, transcript)
+            finally:
+                departure.cancel()
+        return speech.response(request.response_format, transcript, task)
+
     async def _serve(self, http: HttpRequest, kind: type[R], prepare: Callable[[R], Reply]) -> Response:
         self._authorize(http)
         self._require_room(1)
-        body = await _body(http)
+        body = await _body(http, self.most_bytes)
 
         def parse() -> Reply:
-            request = _validated(kind, body)
+            request = _validated(kind.model_validate_json, body)
             self._require_model(request.model or self.name)
             return prepare(request)
 
@@ -162,17 +186,13 @@ class _Generating(Response):
         self._worker = worker
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def departure() -> None:
-            while (await receive())["type"] != "http.disconnect":
-                pass
-
         with self._worker.running(self._reply.answers) as news:
             answering = (
                 self._stream(news, send)
                 if self._reply.request.stream
                 else self._whole(news, scope, receive, send)
             )
-            tasks = [asyncio.create_task(answering), asyncio.create_task(departure())]
+            tasks = [asyncio.create_task(answering), asyncio.create_task(_departure(receive))]
             try:
                 done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             finally:
@@ -212,18 +232,23 @@ class _Generating(Response):
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
 
-async def _body(http: HttpRequest) -> bytes:
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _body(http: HttpRequest, most: int) -> bytes:
     body = bytearray()
     async for part in http.stream():
         body += part
-        if len(body) > MAX_BODY_BYTES:
-            raise _Refusal(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB.", "request_too_large")
+        if len(body) > most:
+            raise _Refusal(413, f"The body is larger than {most >> 20} MiB.", "request_too_large")
     return bytes(body)
 
 
-def _validated(kind: type[R], body: bytes) -> R:
+def _validated(validate: Callable[[Any], T], body: Any) -> T:
     try:
-        return kind.model_validate_json(body)
+        return validate(body)
     except pydantic.ValidationError as error:
         # Of a union's members, the one that came furthest says the most.
         found = max(error.errors(include_input=False)[:8], key=lambda each: len(each["loc"]))

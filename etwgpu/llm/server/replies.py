@@ -71,7 +71,7 @@ class Reply(abc.ABC):
 
     def _usage(self) -> Json:
         firsts = self.answers[:: self.request.n]
-        prompt = sum(answer.sequence.prompt_length for answer in firsts)
+        prompt = sum(answer.sequence.prompt_tokens for answer in firsts)
         made = sum(len(answer.tokens) + (answer.speed.stop == "end of text") for answer in self.answers)
         return {
             "prompt_tokens": prompt,

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from etwgpu.llm.engine.sequence import MAX_LOGPROBS
+from etwgpu.llm.media.images import from_data_url
 
 MAX_CHOICES = 32
 _Tokens = Annotated[list[int], Field(fail_fast=True)]
@@ -58,12 +59,25 @@ class _Text(_Strict):
     text: str
 
 
+class _Url(_Strict):
+    url: str
+    detail: str = "auto"
+
+
+class _Image(_Strict):
+    type: Literal["image_url"]
+    image_url: _Url
+
+
+_Part = Annotated[_Text | _Image, Field(discriminator="type")]
+
+
 class _Message(_Strict):
     # Clients send an answer's message back whole, and templates read fields of their own.
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | Annotated[list[_Text], Field(fail_fast=True)] | None = None
+    content: str | Annotated[list[_Part], Field(fail_fast=True)] | None = None
 
     @model_validator(mode="after")
     def _says_something(self) -> "_Message":
@@ -72,13 +86,24 @@ class _Message(_Strict):
         return self
 
     def plain(self) -> dict[str, Any]:
-        content = (
-            "\n".join(part.text for part in self.content) if isinstance(self.content, list) else self.content
-        )
+        content = _plain_content(self.content) if isinstance(self.content, list) else self.content
         role = "system" if self.role == "developer" else self.role
         # Some templates take an empty list of tool calls for a call.
         others = {name: value for name, value in (self.model_extra or {}).items() if value != []}
         return {**others, "role": role, "content": content or ""}
+
+
+def _plain_content(parts: list[_Text | _Image]) -> str | list[dict[str, Any]]:
+    """An image goes on as bytes, so that nothing can take it for a path."""
+    texts = [part.text for part in parts if isinstance(part, _Text)]
+    if len(texts) == len(parts):
+        return "\n".join(texts)
+    return [
+        part.model_dump()
+        if isinstance(part, _Text)
+        else {"type": "image", "image": from_data_url(part.image_url.url, "An image_url")}
+        for part in parts
+    ]
 
 
 class ChatRequest(Request):

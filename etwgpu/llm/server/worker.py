@@ -41,17 +41,26 @@ class Worker:
                 self._is_asked = True
                 loop.call_soon_threadsafe(self._announce)
 
-        self.load += len(answers)
         try:
-            for answer in answers:
-                answer.sequence.notify = notify
-                answer.start()
-            self._has_work.set()
-            yield news
+            with self.counting(len(answers)):
+                for answer in answers:
+                    answer.sequence.notify = notify
+                    answer.start()
+                self._has_work.set()
+                yield news
         finally:
-            self.load -= len(answers)
             for answer in answers:
                 answer.close()
+
+    @contextlib.contextmanager
+    def counting(self, count: int) -> Iterator[None]:
+        """Adds to the load. Afterwards, it lets the engine free what ended meanwhile."""
+        self.load += count
+        try:
+            yield
+        finally:
+            self.load -= count
+            self._has_work.set()
 
     def close(self) -> None:
         self._is_closed = True
