@@ -35,7 +35,7 @@ def random_model(family, **settings):
 
 
 def random_weights(model):
-    """For a model of several parts: each layer keeps the scale of its input, and no norm or bias is neutral."""
+    """Each layer keeps about the scale of its input, and no norm or bias is neutral."""
     torch.manual_seed(0)
     for weight in model.eval().requires_grad_(False).parameters():
         if weight.dim() > 1:

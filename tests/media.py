@@ -47,6 +47,13 @@ def picture(width, height, seed=0):
     return Image.fromarray(blocks).resize((width, height))
 
 
+def photographs():
+    """The paths of scikit-learn's temple and flower."""
+    from sklearn.datasets import load_sample_images
+
+    return load_sample_images().filenames
+
+
 def with_tokens(*special, **options):
     """`letters`, with these special tokens after them."""
     inner = letters().backend_tokenizer

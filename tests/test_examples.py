@@ -89,6 +89,8 @@ def test_ray_data_predicts_every_row_in_order(local_ray, tmp_path):
         ("benchmarks.llm", "etwgpu"),
         ("benchmarks.decode --models experts", "Qwen3-30B-A3B"),
         ("benchmarks.first_token --models 135m 1b --repeats 1", "SmolLM2"),
+        ("benchmarks.compiled --models bert --precisions f16", "BERT-base"),
+        ("benchmarks.speech --no-compile", "As it comes"),
         ("benchmarks.web --models minilm --calls 1", "MiniLM"),
         ("benchmarks.device", "One-op program"),
         ("benchmarks.dynamic --models minilm", "MiniLM"),

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from etwgpu.ir.graph import Argument, Graph, Node, Ref
+from etwgpu.ir.graph import Argument, Graph, Node, Ref, WeightSpec
 
 
 def refs(value: Any) -> Iterator[Ref]:
@@ -50,6 +50,25 @@ def compacted(graph: Graph) -> Graph:
         [replace(_mapped(node, renumbered), results=tuple(map(number.get, node.results))) for node in nodes],
         renumbered(graph.outputs),
         graph.precision,
+    )
+
+
+def with_keys(graph: Graph, keys: Mapping[str, str]) -> Graph:
+    """Gives constants other keys. Those that then have the same become one."""
+    kept: dict[str, WeightSpec] = {}
+    moved = {}
+    for spec in graph.constants:
+        key = keys.get(spec.key, spec.key)
+        first = kept.setdefault(f"{key} {spec.type}", replace(spec, key=key))
+        moved[spec.id] = Ref(first.id)
+
+    def merged(value: Any) -> Any:
+        if isinstance(value, list):
+            return [merged(item) for item in value]
+        return moved.get(value.id, value) if isinstance(value, Ref) else value
+
+    return replace(
+        graph, constants=list(kept.values()), nodes=[_mapped(node, merged) for node in graph.nodes]
     )
 
 

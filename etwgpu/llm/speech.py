@@ -1,4 +1,4 @@
-"""From audio to text, by Whisper's procedure: a window at a time, each from where the last one's text ended."""
+"""From audio to text, as Whisper does it: each window starts where the last one's text ended."""
 
 import contextlib
 import itertools

@@ -133,7 +133,7 @@ def prompt_of(settings: Settings, given: Mapping[str, Any]) -> Prompt:
 
 
 def _grid_indices(settings: Settings, height: int, width: int) -> list[NDArray[np.int64]]:
-    """The row and column of each patch, the tokens in the order of their windows, and then each patch's window."""
+    """Each patch's row and column, the tokens sorted by window, and in that order each patch's window."""
     merge = settings.merge
     row, column, down, across = np.indices((height, width, merge, merge), np.int64)
     places = np.stack([row * merge + down, column * merge + across], -1).reshape(-1, 2)

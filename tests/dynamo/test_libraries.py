@@ -3,7 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.testing import assert_close
+
+from tests.media import photographs
 
 pytestmark = pytest.mark.slow
 
@@ -15,11 +18,7 @@ TEXTS = [
 
 
 def pictures():
-    """scikit-learn has two photographs."""
-    from PIL import Image
-    from sklearn.datasets import load_sample_images
-
-    temple, flower = map(Image.fromarray, load_sample_images().images)
+    temple, flower = map(Image.open, photographs())
     return [temple, flower.crop((100, 0, 480, 427)), flower.resize((500, 420))]
 
 

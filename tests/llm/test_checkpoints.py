@@ -192,3 +192,18 @@ def test_an_interrupted_export_leaves_the_earlier_one_whole(folder, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         exported(folder, context=8, quantize="int4")
     assert {path: path.read_bytes() for path in program.parent.iterdir()} == before
+
+
+@pytest.mark.parametrize("differ", [False, True])
+def test_weights_that_the_config_ties_are_stored_once_unless_they_differ(differ, tmp_path):
+    eager = random_model("llama", num_hidden_layers=1, tie_word_embeddings=False)
+    eager.lm_head.weight.copy_(eager.model.embed_tokens.weight)
+    eager.lm_head.weight[-1] += differ
+    config = saved(eager, tmp_path / "model") / "config.json"
+    config.write_text(
+        config.read_text().replace('"tie_word_embeddings": false', '"tie_word_embeddings": true')
+    )
+    with etwgpu.load(exported(config.parent), lazy=True) as program:
+        assert_follows(program, eager, cuts=(0, 5, 6))
+        keys = [constant.key for constant in program.method().sole_executable.graph.constants]
+    assert ("lm_head.weight/0" in keys) == differ

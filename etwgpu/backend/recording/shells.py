@@ -15,11 +15,13 @@ class Layout(NamedTuple):
 class Shell(torch.Tensor):
     """It claims to be on the CPU, so that the small tensors which a model makes beside it are real.
 
-    `weight` is the name of the parameter that it stands for, if any.
+    `weight` is the name of the parameter that it stands for, if any. `tied_to` is the first name of that
+    parameter, where it has several.
     """
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     weight = ""
+    tied_to = ""
 
     @staticmethod
     def of(shape: Any, dtype: torch.dtype, strides: Any = None) -> "Shell":

@@ -17,7 +17,7 @@ F32, I32, I64 = DType.float32, DType.int32, DType.int64
 
 
 class Board(NamedTuple):
-    """Those states. Their names start with `prefix`. With `has_groups`, the sampler takes `Constraint.group`."""
+    """Those states, whose names start with `prefix`. With `has_groups`, `Constraint.group` is obeyed."""
 
     prefix: str
     sequences: int

@@ -84,7 +84,7 @@ class Model(abc.ABC):
         return runner
 
     def _source_row(self, source: Source) -> int:
-        """Submits the encoder, unless a row still holds its work. A step needs no more rows than there are."""
+        """Submits the encoder, unless a row still holds its work. There is a row for each of a step."""
         rows = self._source_rows
         if source.digest not in rows:
             assert self._encoder

@@ -88,14 +88,19 @@ def _settle_rope(module: Any) -> None:
 
 
 def _hollow(model: Any) -> None:
-    """Tied weights become one shell, which has the first of their names."""
-    shells: dict[int, Shell] = {}
+    """Each module gets shells of its own, since only the checkpoint shows whether weights are really tied."""
+    first_names: dict[int, str] = {}
+    shells = []
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if id(tensor) not in shells:
-            shells[id(tensor)] = Shell.of(tensor.shape, tensor.dtype)
-            shells[id(tensor)].weight = name
-            # So `get_parameter` accepts it.
-            vars(shells[id(tensor)])["_is_param"] = isinstance(tensor, torch.nn.Parameter)
-    for module in model.modules():
+        shell = Shell.of(tensor.shape, tensor.dtype)
+        shell.weight = name
+        shell.tied_to = first_names.setdefault(id(tensor), name)
+        # So `get_parameter` accepts it.
+        vars(shell)["_is_param"] = isinstance(tensor, torch.nn.Parameter)
+        shells.append((name, tensor, shell))
+    for name, tensor, shell in shells:
+        path, _, own = name.rpartition(".")
+        module = model.get_submodule(path)
         for table in (module._parameters, module._buffers):
-            table.update({name: shells[id(tensor)] for name, tensor in table.items() if id(tensor) in shells})
+            if table.get(own) is tensor:
+                table[own] = shell

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from etwgpu.errors import ExportError
+from etwgpu.ir import graph_edits
 from etwgpu.llm import layout
 from etwgpu.llm.export import naming
 from etwgpu.llm.export.checkpoint import Checkpoint, Pretrained
@@ -25,14 +26,10 @@ def export(
     checkpoint = _open(recipe.source)
     parts = record_parts(checkpoint, _context(checkpoint.config, recipe.context), recipe.precision, say)
 
-    found = checkpoint.weights(parts.model)
-    # Of tied weights, a checkpoint may have any one.
-    found = {
-        own: found[name] for name, own in naming.weight_names(parts.model).items() if name in found
-    } | found
+    found, keys = naming.with_ties(checkpoint.weights(parts.model), parts.model)
     weights = Weights(found, recipe.source, recipe.quantize, parts.vocabulary)
     methods = {
-        name: method._replace(graph=weights.bind(method.graph, parts.data))
+        name: method._replace(graph=weights.bind(graph_edits.with_keys(method.graph, keys), parts.data))
         for name, method in parts.methods.items()
     }
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import core_model_loading as loading
 
-from etwgpu.llm.export.stored import Stored, converted
+from etwgpu.llm.export.stored import Stored, are_equal, converted
 
 
 def renamed(tensors: Mapping[str, Stored], model: Any, conversions: Sequence[Any]) -> dict[str, Stored]:
@@ -38,9 +38,23 @@ def renamed(tensors: Mapping[str, Stored], model: Any, conversions: Sequence[Any
 
 
 def weight_names(model: Any) -> dict[str, str]:
-    """For each name that a checkpoint may use, that of the model's shell. They differ for tied weights."""
+    """For each name that a checkpoint may use, the first of its weight. They differ for tied weights."""
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    return {name: tensor.weight for name, tensor in tensors if hasattr(tensor, "weight")}
+    return {name: tensor.tied_to for name, tensor in tensors if hasattr(tensor, "tied_to")}
+
+
+def with_ties(found: Mapping[str, Stored], model: Any) -> tuple[dict[str, Stored], dict[str, str]]:
+    """The tensors, and for each of the model's names the one to read.
+
+    Of tied weights, a checkpoint may have any one. Like transformers, this unties those that differ there.
+    """
+    tensors = dict(found)
+    sources = {}
+    for name, first in weight_names(model).items():
+        if name in found:
+            tensors.setdefault(first, found[name])
+        sources[name] = name if name in found and not are_equal(found[name], tensors[first]) else first
+    return tensors, sources
 
 
 def _convert(

@@ -20,6 +20,7 @@ Conversion: TypeAlias = Callable[[dict[str, torch.Tensor]], dict[str, torch.Tens
 
 # Wide enough that any shuffle of the columns shows.
 _PROBE_COLUMNS = 12
+_COMPARED_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,14 @@ class Stored:
             (name,) = (name for name, known in FORMATS.items() if known is self.format)
             raw = gguf.dequantize(raw, gguf.GGMLQuantizationType[name])
         return torch.from_numpy(raw).view(self.dtype).reshape(self.shape)
+
+
+def are_equal(a: Stored, b: Stored) -> bool:
+    if a is b or (a.shape, a.format) != (b.shape, b.format):
+        return a is b
+    read_a, read_b = a.open(), b.open()
+    pieces = np.array_split(np.arange(a.rows), a.rows * a.row_bytes // _COMPARED_BYTES + 1)
+    return all(np.array_equal(read_a(rows), read_b(rows)) for rows in pieces)
 
 
 def of_tensor(tensor: torch.Tensor, name: str) -> Stored:

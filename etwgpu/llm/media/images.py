@@ -25,7 +25,7 @@ def from_data_url(url: str, name: str) -> bytes:
 
 
 def read_image(given: Any, otherwise: str) -> Any:
-    """From a path, a data URL, a file's bytes, an array or one of Pillow's. `otherwise` names any but a path."""
+    """From a path, a data URL, bytes, an array or Pillow. Errors call any but a path `otherwise`."""
     pillow = library("PIL.Image", "pillow", "Reading an image")
     if isinstance(given, str) and given[:5].lower() == "data:":
         given = from_data_url(given, otherwise)
