@@ -17,12 +17,6 @@ from etwgpu.ops.blocks.reduce import item, matmul
 from etwgpu.ops.registry import lowers
 
 
-def _divided(a: Expr, b: Expr) -> Expr:
-    """A GPU's quotient may be two bits off, which would turn a tie. One more step finds them."""
-    rough = a / b
-    return (-rough).call("fma", b, a).call("fma", 1 / b, rough)
-
-
 @lowers("torchvision.nms.default")
 def nms(dets: Tensor, scores: Tensor, iou_threshold: float) -> Tensor:
     return batched_nms(dets, scores, full(scores.shape, False, BOOL), iou_threshold)
@@ -39,12 +33,12 @@ def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: floa
     parameters = [expr.parameter(n, field.dtype) for n, field in enumerate(2 * fields)]
     *a, a_label = parameters[:5]
     *b, b_label = parameters[5:]
-    kept = Greedy(fields, a_label.eq(b_label) & (_iou(a, b) > _rounded_down(iou_threshold)))
+    kept = Greedy(fields, a_label.eq(b_label) & _overlaps(a, b, iou_threshold))
     length = item(kept.narrow(0, 0, 1), 0, count, sym.typical(count))
     return build([length], lambda n: order.at(kept.at(sym.min(n + 1, count))))
 
 
-def _iou(a: list[Expr], b: list[Expr]) -> Expr:
+def _overlaps(a: list[Expr], b: list[Expr], threshold: float) -> Expr:
     def area(box: list[Expr]) -> Expr:
         return (box[2] - box[0]) * (box[3] - box[1])
 
@@ -52,13 +46,27 @@ def _iou(a: list[Expr], b: list[Expr]) -> Expr:
         (a[n + 2].call("min", b[n + 2]) - a[n].call("max", b[n])).call("max", 0.0) for n in (0, 1)
     )
     shared = width * height
-    return _divided(shared, area(a) + area(b) - shared)
+    return _exceeds(shared, area(a) + area(b) - shared, threshold)
 
 
-def _rounded_down(threshold: float) -> float:
-    """Eager compares with all of the threshold's digits."""
+def _exceeds(part: Expr, whole: Expr, threshold: float) -> Expr:
+    """Whether their float32 quotient does. Whole coordinates often tie, and a GPU's division is not exact.
+
+    So this compares with the least ratio that rounds above, in products of 12 bits, which are exact.
+    """
     near = np.float32(threshold)
-    return float(near if float(near) <= threshold else np.nextafter(near, np.float32(-np.inf)))
+    below = near if float(near) <= threshold else np.nextafter(near, np.float32(-np.inf))
+    ratio = (float(below) + float(np.nextafter(below, np.float32(np.inf)))) / 2
+    ratio_high = float(np.float16(ratio))
+    high = (whole.bitcast(I32) & -4096).bitcast(F32)
+    excess = part - high * ratio_high - (whole - high) * ratio_high - whole * (ratio - ratio_high)
+    return (whole > 0.0) & (excess > 0.0)
+
+
+def _divided(a: Expr, b: Expr) -> Expr:
+    """A GPU's quotient may be two bits off, which would add a sample to a bin of whole pixels."""
+    rough = a / b
+    return (-rough).call("fma", b, a).call("fma", 1 / b, rough)
 
 
 @dataclass(frozen=True)

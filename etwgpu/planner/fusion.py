@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 
 from etwgpu.ir import shapes, sym
 from etwgpu.ir.expr import Expr, Index
-from etwgpu.ir.primitives import Matmul, Reduce
+from etwgpu.ir.primitives import Matmul, Reduce, Scatter
 from etwgpu.ir.tensor import Map, Tensor, bind, variables
 from etwgpu.plan.target import Target
 from etwgpu.planner.bindings import Loads, buffers, loads_of
 from etwgpu.planner.dataflow import MAX_NESTING, Flow, is_view, nesting
-from etwgpu.shaders.job import WITH_EPILOGUE
+from etwgpu.shaders.job import SIDE, WITH_EPILOGUE
 
 MAX_MEMBERS = 256
 
@@ -74,6 +74,9 @@ class _Fuser:
         ready = self._ready[tensor] = max(self._moments(tensor), default=-1)
         may_join = may_join and tensor not in self.flow.writes.alone
         joined = may_join and ready % 2 == 0 and self._join(tensor, self.groups[ready // 2], ready)
+        if joined and isinstance(tensor, Scatter):
+            # No thread has its elements at hand.
+            self._ready[tensor] |= 1
         if tensor in self.stored and not joined and not (may_join and self._pair(tensor)):
             self._open_group(tensor)
 
@@ -112,9 +115,11 @@ class _Fuser:
             return False
         while not any(_follows(operand, group) for operand in last.operands):
             readers = self.flow.consumers[last]
-            if len(readers) != 1 or not isinstance(readers[0], Map) or readers[0].numel != tensor.numel:
+            if len(readers) != 1 or not isinstance(readers[0], Map):
                 return False
             last = readers[0]
+            if last.numel != tensor.numel and last.shape != (*tensor.shape, 2):
+                return False
         loads = group.loads | self._loads[tensor]
         if first in self.flow.constant or not self._fits(loads | group.open | {tensor}):
             return False
@@ -136,6 +141,14 @@ class _Fuser:
         position = None
         if isinstance(tensor, Map):
             position = _position(tensor, group)
+        elif (
+            isinstance(tensor, Scatter)
+            and _is_gemv(group)
+            and tensor.op == "set"
+            and inner == [tensor.values]
+        ):
+            is_apart = tensor.values not in (tensor.offsets, self.flow.writes.overwrites[tensor])
+            position = group.members[tensor.values] if is_apart else None
         elif isinstance(tensor, Reduce) and isinstance(first, Reduce) and tensor.dims == first.dims:
             same_rows = tensor.source.shape == group.space and group.members[inner[0]] == variables(
                 group.space
@@ -189,6 +202,12 @@ class _Fuser:
         )
 
 
+def _is_gemv(group: Group) -> bool:
+    """Its kernel's epilogue may scatter, and may make a pair of elements of each of its own."""
+    root = group.roots[0]
+    return isinstance(root, Matmul) and root.shape[-2] == 1
+
+
 def _follows(tensor: Tensor, group: Group) -> bool:
     """Whether it is a member, or a function of one alone."""
     while tensor not in group.members and isinstance(tensor, Map) and len(tensor.operands) == 1:
@@ -205,6 +224,8 @@ def _position(tensor: Map, group: Group) -> Index | None:
     candidates = [_inverse(read, tensor.shape, group.members[read.detail]) for read in reads]
     if isinstance(group.roots[0], Reduce) and tensor.shape == group.space:
         candidates.insert(0, own)
+    if _is_gemv(group) and tensor.shape == (*group.space, 2):
+        candidates.append((*own[:-1], SIDE))
     for index in dict.fromkeys(candidates):
         if index is not None:
             moved = bind(tensor.shape, index)

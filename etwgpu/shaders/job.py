@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from etwgpu.errors import InputError
-from etwgpu.ir import sym
+from etwgpu.ir import expr, sym
 from etwgpu.ir.expr import Expr, Index
 from etwgpu.ir.primitives import Attention, Matmul, NormedMatmul, Reduce, Scan
 from etwgpu.ir.sym import Size
@@ -23,6 +23,8 @@ T = TypeVar("T")
 
 # The roots whose kernels finish each element through `Job.results`, and so can take on later Maps.
 WITH_EPILOGUE: frozenset[type[Tensor]] = frozenset({Map, Reduce, Scan, Matmul, NormedMatmul, Attention})
+# In the position of a member that has two elements for each index of the space.
+SIDE = sym.index("side", 2)
 # Debian 12's software driver ends a thread's loops after 65,535 iterations in all.
 MAX_ITERATIONS = 60_000
 
@@ -119,12 +121,21 @@ class Job:
         self, lanes: Sequence[tuple[Index, dict[Tensor, Expr]]], only: Sequence[Tensor] | None = None
     ) -> dict[Storage, list[tuple[Index, Expr]]]:
         """What to write for some neighbouring indices of the space, given the roots' values at each."""
-        return {
-            self.storage(t): [
-                (self.position(t, index), self.value(t, index, known)) for index, known in lanes
-            ]
-            for t in (self.stored if only is None else only)
-        }
+        return {self.storage(t): self.elements(t, lanes) for t in (self.stored if only is None else only)}
+
+    def elements(
+        self, member: Tensor, lanes: Sequence[tuple[Index, dict[Tensor, Expr]]]
+    ) -> list[tuple[Index, Expr]]:
+        """Those that belong to the lanes, each with its position."""
+        found = [(self.position(member, index), self.value(member, index, known)) for index, known in lanes]
+        side = sym.as_atom(SIDE)
+        if side is None or not any(side in sym.indices(i) for i in self.members[member]):
+            return found
+        return [
+            (tuple(sym.substitute(i, sym.of, {side: n}) for i in position), expr.moved(value, {side: n}))
+            for n in range(2)
+            for position, value in found
+        ]
 
     def choose(self, problem: str, candidates: Sequence[T]) -> Choice[T]:
         """The first of some equivalent ways to do `problem`, unless tuning found a faster one."""

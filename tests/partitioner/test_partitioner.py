@@ -122,3 +122,14 @@ def test_an_etrecord_maps_our_nodes_to_the_models(export, tmp_path):
 def test_bad_settings_are_named(settings, message):
     with pytest.raises(etwgpu.ExportError, match=message):
         etwgpu.WgpuPartitioner(**settings)
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_a_recurrent_layer_stays_whole_from_torchs_export_and_when_blocked(blocked, load_on_gpu):
+    model = torch.nn.GRU(4, 4)
+    x = torch.randn(3, 2, 4)
+    source = model if blocked else torch.export.export(model, (x,))
+    program = load_on_gpu(source, x, block=["aten.gru"] if blocked else [])
+    torch.testing.assert_close(program(x), model(x))
+    assert program.stats.cpu_ops == (["aten.gru.input"] if blocked else [])
+    assert program.stats.dispatches < 8

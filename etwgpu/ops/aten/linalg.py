@@ -1,6 +1,7 @@
 """Matrix products."""
 
 from etwgpu.ir.expr import Number
+from etwgpu.ir.promotion import kind
 from etwgpu.ir.tensor import Tensor
 from etwgpu.ops.blocks.reduce import matmul
 from etwgpu.ops.registry import lowers
@@ -20,6 +21,8 @@ def mm(a: Tensor, b: Tensor) -> Tensor:
 
 @lowers("aten.addmm.default", "aten.baddbmm.default")
 def addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: Number = 1, alpha: Number = 1) -> Tensor:
+    if kind(a.dtype) < 2:
+        beta, alpha = (int(factor) if isinstance(factor, float) else factor for factor in (beta, alpha))
     product = _product(a, b) * alpha
     # Eager ignores the bias under a beta of zero, even where it is NaN.
     return (product if beta == 0 else product + bias.expand(*product.shape) * beta).to(a.dtype)

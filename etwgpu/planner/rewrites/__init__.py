@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from etwgpu.ir.tensor_graph import TensorGraph
 from etwgpu.planner.rewrites.attention import recover_attention
-from etwgpu.planner.rewrites.few_rows import fold_norms, split_halves
+from etwgpu.planner.rewrites.few_rows import fold_norms, pair_columns, split_halves
 from etwgpu.planner.rewrites.gathers import gather_in_place
 from etwgpu.planner.rewrites.hidden_keys import skip_hidden_keys
 from etwgpu.planner.rewrites.integer_products import multiply_integers
@@ -19,6 +19,7 @@ REWRITES: tuple[Callable[[TensorGraph], TensorGraph], ...] = (
     compute_used_rows,
     gather_in_place,
     split_halves,
+    pair_columns,
     fold_norms,
     split_long_rows,
     write_through_views,

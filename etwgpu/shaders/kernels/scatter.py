@@ -1,10 +1,13 @@
 """The kernel of Scatter: a thread for each value. Where values may meet, they combine atomically."""
 
+from collections.abc import Sequence
+
 from etwgpu.ir import expr, shapes, sym
-from etwgpu.ir.expr import Expr
+from etwgpu.ir.expr import Expr, Index
 from etwgpu.ir.primitives import Scatter
 from etwgpu.ir.promotion import I64, U32
 from etwgpu.ir.sym import Size
+from etwgpu.ir.tensor import Tensor
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import LIGHT, Kernel
 from etwgpu.shaders.wgsl.function import Code
@@ -36,6 +39,22 @@ def scatter_kernels(root: Scatter, job: Job) -> list[Kernel]:
     else:
         _combine(code, place, flat, root.op, value)
     return [job.kernel(module, code.text(), f"scatter {root.op}", family=LIGHT)]
+
+
+def store_results(code: Code, job: Job, lanes: Sequence[tuple[Index, dict[Tensor, Expr]]]) -> None:
+    """The epilogue of a kernel whose members may be Scatters that set."""
+    scatters = [x for x in job.stored if isinstance(x, Scatter)]
+    writes = [
+        (x, job.read(x.offsets, at), value) for x in scatters for at, value in job.elements(x.values, lanes)
+    ]
+    code.values([part for _, *parts in writes for part in parts])
+    code.store(job.results(lanes, [x for x in job.stored if x not in scatters]))
+    for x, offset, value in writes:
+        name = code.value(offset)
+        with code.block(f"if ({name} >= 0 && {name} < {code.index(x.numel)})"):
+            code.store(
+                {job.storage(x): [(shapes.unflatten(code.define("place", x.numel, name), x.shape), value)]}
+            )
 
 
 def _combine(code: Code, place: Storage, word: Size, op: str, value: Expr) -> Expr:

@@ -33,6 +33,13 @@ def test_batches_and_vectors(dtype, check):
     check(model, integers(2, 3, 5, 9, dtype=dtype), integers(3, 9, 6, dtype=dtype), exact=True)
 
 
+def test_integer_products_truncate_their_factors(check):
+    def model(a, b):
+        return torch.baddbmm(a[:, :, :1], a, b, alpha=2.7, beta=-1.5)
+
+    check(model, integers(3, 5, 9, dtype=torch.int32), integers(3, 9, 6, dtype=torch.int32), exact=True)
+
+
 def test_more_batches_than_one_grid_dimension_holds(check):
     check(lambda a, b: a @ b, integers(66_001, 2, 3), integers(66_001, 3, 5), exact=True)
 

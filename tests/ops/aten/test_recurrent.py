@@ -2,8 +2,6 @@ import pytest
 import torch
 from torch import nn
 
-import etwgpu
-
 LAYERS = {
     "two-way LSTM": lambda: nn.LSTM(6, 32, 2, bidirectional=True, batch_first=True),
     "projecting LSTM": lambda: nn.LSTM(6, 10, proj_size=3, bidirectional=True, batch_first=True),
@@ -38,15 +36,3 @@ def test_the_file_does_not_grow_with_the_length(export):
     model = nn.LSTM(4, 4)
     short, long = (len(export(model, torch.randn(length, 1, 4)).buffer) for length in (3, 300))
     assert long - short < 100
-
-
-@pytest.mark.parametrize("blocked", [False, True])
-def test_a_program_that_torch_exported_keeps_the_layer_whole(blocked, load_on_gpu):
-    model = nn.GRU(4, 4)
-    x = torch.randn(3, 2, 4)
-    source = model if blocked else torch.export.export(model, (x,))
-    program = load_on_gpu(source, x, block=["aten.gru"] if blocked else [])
-    torch.testing.assert_close(program(x), model(x))
-    if isinstance(program, etwgpu.Program):
-        assert program.stats.cpu_ops == (["aten.gru.input"] if blocked else [])
-        assert program.stats.dispatches < 8

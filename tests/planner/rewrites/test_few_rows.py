@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+from etwgpu import InputError
+from etwgpu.ir.dtype import DType
 from tests.graphs import I64, Sketch, live
-from tests.shaders.running import int4_weight, runner_for
+from tests.shaders.running import int4_weight, runner_for, small
 
 
 def rms_norm(g, x, weight):
@@ -64,3 +66,63 @@ def test_the_gate_of_chosen_experts_is_their_products_epilogue(gate, up):
         y = (x @ experts[ids].mT)[:, 0]
         expected = silu(y[:, slice(*gate)]) * y[:, slice(*up)]
         np.testing.assert_allclose(*run(ids, x), expected, rtol=1e-4, atol=1e-5)
+
+
+def turned(x, interleaved):
+    """Each pair of the last dimension, a quarter turn on."""
+    if interleaved:
+        return np.stack([-x[..., 1::2], x[..., ::2]], -1).reshape(x.shape)
+    return np.concatenate([-x[..., 4:], x[..., :4]], -1)
+
+
+def rope(g, x, cos, sin, interleaved):
+    parts = [(0, 8, 2), (1, 8, 2)] if interleaved else [(0, 4), (4, 8)]
+    first, second = (g("slice_copy.Tensor", x, -1, *part) for part in parts)
+    halves = [g("neg", second), first]
+    if interleaved:
+        halves = [g("unsqueeze_copy", half, -1) for half in halves]
+    other = g("view_copy", g("cat", halves, -1), [1, 3, 8])
+    return g("add.Tensor", g("mul.Tensor", x, cos), g("mul.Tensor", other, sin))
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_rope_and_the_write_to_a_cache_are_the_epilogue_of_their_products(interleaved, dtype):
+    g, random = Sketch(), np.random.default_rng(0)
+    x, cos, sin, slot = g.input(1, 64), g.input(8), g.input(8), g.input(1, dtype=I64)
+    (to_query, query_values), (to_key, key_values) = (int4_weight(g, random, 24, 64) for _ in range(2))
+    query, key = (
+        rope(g, g("view_copy", g("linear", x, weight), [1, 3, 8]), cos, sin, interleaved)
+        for weight in (to_query, to_key)
+    )
+    expected_cache = small(random, 5, 3, 8, dtype=dtype)
+    cache = g.state(initial=expected_cache)
+    written = g("index_put", cache, [slot], g("_to_copy", key, dtype=DType[np.dtype(dtype).name]))
+    g.update(cache, written)
+    runner = runner_for(g, g("sum.dim_IntList", query, [1]), g("sum.dim_IntList", written, [1]))
+    for at in (3, 0, -1, 3):
+        inputs = [small(random, 1, 64), small(random, 8), small(random, 8), np.array([at])]
+        heads = ((inputs[0] @ values.T).reshape(3, 8) for values in (query_values, key_values))
+        expected, expected_cache[at] = (y * inputs[1] + turned(y, interleaved) * inputs[2] for y in heads)
+        found, sums = runner.run(inputs)
+        np.testing.assert_array_equal(found[0], expected.sum(0))
+        np.testing.assert_array_equal(sums, expected_cache.sum(1))
+    products = [step for step in live(runner.plan) if "gemv" in step.label]
+    assert len(products) == 1
+    assert not any("scatter" in step.label for step in live(runner.plan))
+    with pytest.raises(InputError, match="out of"):
+        runner.run([*inputs[:3], np.array([5])])
+
+
+def test_a_product_does_not_write_to_the_state_that_it_reads():
+    g, random = Sketch(), np.random.default_rng(0)
+    expected = small(random, 512, 512)
+    matrix = g.state(initial=expected)
+    row = g("linear", g.input(1, 512), matrix)
+    written = g("index_put", matrix, [g.input(1, dtype=I64)], row)
+    g.update(matrix, written)
+    run = g.load(g("sum.dim_IntList", written, [0]))
+    for at in (511, 0):
+        x = small(random, 1, 512)
+        expected[at] = x @ expected.T
+        np.testing.assert_array_equal(*run(x, [at]), expected.sum(0))

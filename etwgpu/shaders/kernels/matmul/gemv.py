@@ -18,6 +18,7 @@ from etwgpu.shaders.kernel import Choice, Family, Kernel
 from etwgpu.shaders.kernels.map import lanes_of
 from etwgpu.shaders.kernels.matmul import dequantize
 from etwgpu.shaders.kernels.matmul.loaders import operands_of
+from etwgpu.shaders.kernels.scatter import store_results
 from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.module import Module
 from etwgpu.shaders.wgsl.scalars import register, variable
@@ -114,8 +115,8 @@ def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
     if run > 8 and lines * products >= 16384 and 32 <= size <= chunks // 2:
         configs = list(dict.fromkeys([GemvConfig(Teams(256, size // 2), widths[0], run, True, 2), *configs]))
     # A small product is all latency. On an H100, teams of two columns take a fifth less time for it.
-    if run == 32 and lines <= 4096 and products == 1 and 32 <= chunks <= 64 and 2 in widths:
-        configs = list(dict.fromkeys([GemvConfig(Teams(256, 32), 2, run, True), *configs]))
+    if run == 32 and lines * products <= 4096 and 32 <= chunks <= 64 and 2 // products in widths:
+        configs = list(dict.fromkeys([GemvConfig(Teams(256, 32), 2 // products, run, True), *configs]))
     return configs
 
 
@@ -191,8 +192,8 @@ def gemv(root: Matmul, job: Job, when: Size, together: bool = False) -> Kernel:
         with code.block(f"if (live && member == 0 && {code.index(row)} < {code.index(rows)})"):
             for n in range(0, width, 4):
                 four = range(n, min(n + 4, width))
-                code.store(
-                    job.results([((*at, row, own[j]), dict(zip(roots, totals[j::width]))) for j in four])
+                store_results(
+                    code, job, [((*at, row, own[j]), dict(zip(roots, totals[j::width]))) for j in four]
                 )
     return job.kernel(
         module,
