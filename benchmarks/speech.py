@@ -88,7 +88,9 @@ def peer(folder: Path, answers: list[list[int]], repeats: int, compiled: bool) -
     device, dtype = ("cuda", torch.float16) if torch.cuda.is_available() else ("cpu", torch.float32)
     if device == "cpu":
         common.note("There is no CUDA device, so transformers runs on the CPU.")
-    model = transformers.WhisperForConditionalGeneration.from_pretrained(folder, dtype=dtype).to(device)
+    model = transformers.WhisperForConditionalGeneration.from_pretrained(
+        folder, dtype=dtype, use_kernels=False
+    ).to(device)
     extractor = transformers.WhisperFeatureExtractor.from_pretrained(folder)
     options = {"language": "en", "max_new_tokens": len(answers[0])}
     options |= {"cache_implementation": "static"} if compiled else {}
