@@ -16,7 +16,9 @@ from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.runtime.player.weights import WeightStore
 
 # A large GPU.
-GPU = Target(1 << 30, 16, 48 << 10, f16=True, packed_dot=True, subgroup=32)
+GPU = Target(1 << 30, 16, 48 << 10, f16=True, packed_dot=True, subgroup=32).measured(
+    cores=132, flops_per_byte=16
+)
 F32, I64 = DType.float32, DType.int64
 MIB = 1 << 20
 

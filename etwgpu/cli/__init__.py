@@ -1,6 +1,7 @@
 """The `etwgpu` command. Each subcommand is a module here with `arguments(parser)` and `run(args)`."""
 
 import argparse
+import contextlib
 import importlib
 import io
 import json
@@ -75,11 +76,20 @@ def version() -> str:
         return "(not installed)"
 
 
+def _set_encodings() -> None:
+    """Piped text is UTF-8 whatever the locale. A console keeps its encoding, which may lack characters."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace")
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        encoding = None if sys.stdin.isatty() else "utf-8-sig"
+        with contextlib.suppress(io.UnsupportedOperation):
+            sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        # Names in a file are Unicode, and not every console is.
-        sys.stdout.reconfigure(errors="backslashreplace")
+    _set_encodings()
     try:
         parser = _parser(argv[0] if argv else None)
         args = parser.parse_args(argv)

@@ -22,6 +22,11 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def text(given: str) -> str:
+    """Bytes of an argument or of the input that the locale cannot decode are taken for UTF-8."""
+    return given.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def device_option(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", metavar="ADAPTER", help="an index or part of a name from `etwgpu doctor`")
 
@@ -57,7 +62,7 @@ def note(text: str) -> None:
 
 def emit(args: argparse.Namespace, data: Any, *lines: str) -> None:
     """Prints `data` as JSON or `lines` as text, whichever was asked for."""
-    print(json.dumps(_strict(data), indent=2) if args.json else printable("\n".join(lines)))
+    print(json.dumps(strict(data), indent=2) if args.json else printable("\n".join(lines)))
 
 
 def printable(text: str) -> str:
@@ -78,11 +83,11 @@ def size(nbytes: float) -> str:
     return f"{nbytes / 1024**power:.{bool(power):d}f} {('B', 'KiB', 'MiB', 'GiB', 'TiB')[power]}"
 
 
-def _strict(data: Any) -> Any:
+def strict(data: Any) -> Any:
     """JSON has no NaN or infinity, so they become text."""
     if isinstance(data, dict):
-        return {key: _strict(value) for key, value in data.items()}
+        return {key: strict(value) for key, value in data.items()}
     if isinstance(data, list | tuple):
-        return [_strict(value) for value in data]
+        return [strict(value) for value in data]
     plain = isinstance(data, int | str | None) or (isinstance(data, float) and math.isfinite(data))
     return data if plain else str(data)

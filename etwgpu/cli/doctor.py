@@ -3,21 +3,16 @@
 import argparse
 import importlib.metadata
 import platform
+from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from etwgpu import cli
-from etwgpu.cli import common
+from etwgpu.cli import common, op_checks, report
 from etwgpu.errors import DeviceError
-from etwgpu.ir.dtype import DType
-from etwgpu.ir.graph import Graph, InputSpec, Node, Ref, TensorType
 from etwgpu.runtime.gpu import discovery
 from etwgpu.runtime.gpu.device import INSTALL_HINT, Device, adapters, get_device
 from etwgpu.runtime.gpu.driver import FEATURES, Adapter
-from etwgpu.runtime.graphs.runner import GraphRunner
-from etwgpu.runtime.player.weights import WeightStore
-from etwgpu.testing.tolerance import relative_error
 
 _LIMITS = {
     "max-buffer-size": "a buffer",
@@ -33,6 +28,14 @@ _GAIN = (
 
 def arguments(parser: argparse.ArgumentParser) -> None:
     common.device_option(parser)
+    parser.add_argument(
+        "--report",
+        nargs="?",
+        const=Path("etwgpu-report.json"),
+        type=Path,
+        metavar="FILE",
+        help="check and time each kind of kernel, into a file for a bug report (default: %(const)s)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -46,37 +49,63 @@ def run(args: argparse.Namespace) -> int:
         lines += ["", f"{index}: {entry['name']}", common.table(_rows(entry), indent=3)]
 
     data: dict[str, Any] = {
+        "system": platform.platform(),
         "versions": versions,
         "adapters": found,
         "device": None,
         "driver": None,
         "self_test": None,
     }
+    device = None
     try:
         device = get_device(args.device)
-        error = _self_test(device)
+        error = op_checks.SELF_TEST.error(op_checks.SELF_TEST.runner(device), seed=0)
     except DeviceError as problem:
         code = cli.NO_DEVICE
         advice = [str(problem)]
     else:
-        code = 0 if error < 1e-5 else cli.FAILED
+        code = 0 if error < op_checks.SELF_TEST.tolerance else cli.FAILED
         data |= {"device": device.name, "driver": device.driver.name, "self_test": error}
+        data |= {"turned_off": device.turned_off, "target": asdict(device.target)}
+        data |= {"speed": device.speed._asdict() if device.speed.cores else None}
         lines += [
             "",
             f"The driver is {device.driver.name}.",
+            _measured(device),
             f"The self-test on {device.name} {'FAILED' if code else 'passed'}, with an error of {error:.1e}.",
         ]
         advice = []
         if code:
             advice.append("Update the graphics driver, or choose another adapter with --device.")
+        if device.turned_off:
+            advice.append(
+                f"These failed their own test, so slower kernels stand in: {', '.join(device.turned_off)}. "
+                "A newer graphics driver may mend that."
+            )
         if not device.target.dawn:
             advice += _advice_on_wgpu()
         if device.target.software:
             advice.append(f"This adapter is the CPU. If the machine has a GPU: {INSTALL_HINT}")
     if not versions["executorch"]:
         advice.append('To export models too, run this in a clone of etwgpu: pip install ".[export]"')
+    if args.report:
+        failed = report.write(args.report, data | {"advice": advice}, device)
+        data |= {"report": str(args.report), "failed": failed}
+        if failed:
+            code = code or cli.FAILED
+            advice.append(f"These checks FAILED: {'; '.join(failed)}.")
+        advice.append(f"Wrote {args.report}, which you can attach to a bug report.")
     common.emit(args, data | {"ok": not code, "advice": advice}, *lines, *advice)
     return code
+
+
+def _measured(device: Device) -> str:
+    subgroups = f"subgroups of {device.target.subgroup}" if device.target.subgroup else "no subgroups"
+    cores, flops, nbytes = device.speed
+    if not cores:
+        return f"Kernels are chosen for {subgroups}, and a device of unknown speed."
+    speed = f"{cores} cores, {flops / 1e12:.1f} TFLOP/s and {nbytes / 1e9:,.0f} GB/s"
+    return f"Kernels are chosen for {subgroups}, {speed}."
 
 
 def _describe(adapter: Adapter) -> dict[str, Any]:
@@ -121,22 +150,3 @@ def _version(package: str) -> str | None:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
         return None
-
-
-def _self_test(device: Device) -> float:
-    """The error of `softmax(a @ b)`, which takes tiles, barriers and a reduction, against NumPy."""
-    a, b = (np.random.default_rng(0).random(shape, np.float32) for shape in ((65, 33), (33, 129)))
-    graph = Graph(
-        inputs=[
-            InputSpec(i, name, TensorType(DType.float32, x.shape))
-            for i, (name, x) in enumerate({"a": a, "b": b}.items())
-        ],
-        nodes=[
-            Node("aten.mm.default", (Ref(0), Ref(1)), {}, (2,)),
-            Node("aten._softmax.default", (Ref(2), 1, False), {}, (3,)),
-        ],
-        outputs=[Ref(3)],
-    )
-    (got,) = GraphRunner(graph, WeightStore(device, dict[str, memoryview]().__getitem__)).run([a, b])
-    weights = np.exp(a.astype(np.float64) @ b)
-    return relative_error(np.asarray(got), weights / weights.sum(1, keepdims=True))

@@ -25,7 +25,7 @@ from etwgpu.llm.vision import with_images
 def arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     model_options(parser)
-    add("prompt", nargs="?", help="the user's message")
+    add("prompt", nargs="?", type=common.text, help="the user's message")
     add(
         "--image",
         action="append",
@@ -42,7 +42,13 @@ def arguments(parser: argparse.ArgumentParser) -> None:
     add("--top-p", type=float, default=1.0, metavar="P", help="and among those that make up this share")
     add("--seed", type=int, metavar="N", help="makes sampling repeatable")
     add("--raw", action="store_true", help="continue the prompt, without the chat template")
-    add("--stop", action="append", metavar="TEXT", help="end the answer before this; it may be repeated")
+    add(
+        "--stop",
+        action="append",
+        type=common.text,
+        metavar="TEXT",
+        help="end the answer before this; it may be repeated",
+    )
 
 
 def model_options(parser: argparse.ArgumentParser) -> None:
@@ -99,7 +105,7 @@ def _chat(model: LanguageModel, args: argparse.Namespace) -> None:
 
 def _asked() -> str:
     print("> ", end="", file=sys.stderr, flush=True)
-    return sys.stdin.readline()
+    return common.text(sys.stdin.readline())
 
 
 def _answer(

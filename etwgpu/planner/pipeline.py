@@ -9,7 +9,7 @@ from etwgpu.ir.graph import Graph
 from etwgpu.ir.tensor import Tensor
 from etwgpu.ir.tensor_graph import TensorGraph
 from etwgpu.plan.plan import Options, Plan
-from etwgpu.plan.target import Target
+from etwgpu.plan.target import Target, best_shape
 from etwgpu.planner.emit import emit
 from etwgpu.planner.fusion import Fusion, fuse
 from etwgpu.planner.generate import Ready, Schedule, generate, merge
@@ -20,7 +20,6 @@ from etwgpu.planner.rewrites import REWRITES
 from etwgpu.planner.rewrites.integer_products import multiply_row_codes
 from etwgpu.planner.storage import Storages, assign_storages
 from etwgpu.planner.verify import verify
-from etwgpu.shaders.wgsl.matrices import best_shape
 
 Result: TypeAlias = TensorGraph | Placement | set[Tensor] | Fusion | Storages | Schedule
 # Takes the name of a pass, and its result.
@@ -50,7 +49,7 @@ def plan(
     tensors = ops.lower(graph, data, dict(options.size_hints), options.outputs)
     watch("lower", tensors)
     # Float16 units are three times as fast as int8 ones that must stop for each scale.
-    on_int8_units = not half and best_shape(target, "i8") is not None
+    on_int8_units = not half and best_shape(target.matrices, "i8") is not None
     for rewrite in (*REWRITES, multiply_row_codes) if on_int8_units else REWRITES:
         tensors = rewrite(tensors)
         watch(rewrite.__name__, tensors)

@@ -82,6 +82,7 @@ class Program:
             from etwgpu.runtime import loader
 
             file, steps = loader.read(source, data)
+        self._file = file
         self.device = get_device(device)
         self._shared = loader.state(file, self.device, seed, tune, target or self.device.target, tuning)
         self._methods = loader.methods(file, steps, self._shared)
@@ -160,10 +161,11 @@ class Program:
             self._shared.host_state.clear()
 
     def close(self) -> None:
-        """Give the GPU memory back. Results of earlier calls stay valid."""
+        """Give the GPU memory back, and let go of the files. Results of earlier calls stay valid."""
         for runner in self._runners():
             runner.close()
         self._shared.store.close()
+        self._file.close()
 
     def __enter__(self) -> Self:
         return self

@@ -22,7 +22,11 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         with cache.replacing(Path(path)) as file:
             yield file
     except OSError as error:
-        raise Error(f"Cannot write {Path(path)}: {error.strerror or error}.") from error
+        reason = error.strerror or str(error)
+        # Access denied, a sharing violation and a mapped section, on renaming the complete file.
+        if getattr(error, "winerror", None) in (5, 32, 1224) and error.filename2:
+            reason += ". Windows cannot replace a file that is in use: close the programs that loaded it"
+        raise Error(f"Cannot write {Path(path)}: {reason}.") from error
 
 
 class MappedFile:
@@ -46,6 +50,11 @@ class MappedFile:
         except (OSError, ValueError) as error:
             raise FormatError(getattr(error, "strerror", None) or str(error)) from error
         self._address = _address(self.view)
+
+    def close(self) -> None:
+        """The mapping ends once the parts of `view` are dropped or released too."""
+        self.view = memoryview(b"")
+        self._file.close()
 
     def holds(self, part: memoryview) -> bool:
         return 0 <= _address(part) - self._address < self.view.nbytes

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from etwgpu.errors import FormatError, Unsupported
+from etwgpu.errors import Error, FormatError, Unsupported
 from etwgpu.ir import sym
 from etwgpu.ir.graph import Ref, TensorType
 from etwgpu.ir.signature import Parameter, Signature, Tree
@@ -38,13 +38,31 @@ class Model:
     methods: dict[str, MethodFile] = field(default_factory=dict)
     named: dict[str, memoryview] = field(default_factory=dict)
     files: list[MappedFile] = field(default_factory=list)
+    is_closed: bool = False
 
     def data(self, key: str) -> memoryview:
         return self.part(key, 0, self.named[key].nbytes) if key else memoryview(b"")
 
     def part(self, key: str, start: int, stop: int) -> memoryview:
+        if self.is_closed:
+            raise Error("This program is closed. Load it again.")
         view = self.named[key][start:stop]
         return next((file.copy(view) for file in self.files if file.holds(view)), view)
+
+    def close(self) -> None:
+        """Lets go of the files, which Windows cannot replace or delete until then."""
+        self.is_closed = True
+        self.named = {}
+        for method in self.methods.values():
+            for position, found in method.blobs.items():
+                call = method.code.instructions[position]
+                assert isinstance(call, pte.DelegateCall)
+                for view in (call.blob, *found.data.values()):
+                    # An array over it keeps the mapping for as long as that lives.
+                    with contextlib.suppress(BufferError):
+                        view.release()
+        for file in self.files:
+            file.close()
 
 
 def read(

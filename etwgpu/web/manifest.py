@@ -23,10 +23,13 @@ VERSION = 2
 # JavaScript's numbers hold integers below this exactly.
 EXACT = 2**53
 _DEFAULTS = Target(browser=True)
+_FAST = replace(_DEFAULTS, f16=True, packed_dot=True, subgroup=4, max_workgroup_bytes=32 << 10)
 # In the order of preference. All have one binding size, and so they cut the weights alike.
 TARGETS = {
     "software": replace(_DEFAULTS, software=True),
-    "fast": replace(_DEFAULTS, f16=True, packed_dot=True, subgroup=4, max_workgroup_bytes=32 << 10),
+    # A site cannot measure its visitor's GPU. One with such cores usually has many.
+    "large": replace(_FAST, subgroup=32, max_workgroup_bytes=48 << 10).measured(cores=128, flops_per_byte=16),
+    "fast": _FAST,
     "portable": _DEFAULTS,
 }
 
@@ -122,6 +125,7 @@ def plans(graphs: list[tuple[Graph, Options]], data: Data, target: Target) -> tu
         "features": sorted({feature for shader in shaders for feature in shader.features}),
         "language": sorted({extension for shader in shaders for extension in shader.extensions}),
         "limits": {"maxComputeWorkgroupStorageSize": target.max_workgroup_bytes},
+        "subgroup": target.subgroup,
         "fallback": target.software,
     }
     described = []

@@ -1,6 +1,7 @@
 """Folders to ship, and the cache of exports."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 import etwgpu
 from etwgpu import cli
 from etwgpu.llm.tokenizer import Tokenizer
-from tests.language_models import letters
+from tests.language_models import letters, random_model, saved
 
 WITHOUT_TORCH = """
 import sys
@@ -79,3 +80,19 @@ def test_a_chat_template_runs_in_a_sandbox(template, message, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     with pytest.raises(etwgpu.InputError, match=message):
         Tokenizer(str(tmp_path)).render([{"role": "user", "content": "Hi"}])
+
+
+def test_piped_text_and_arguments_are_utf8_under_an_ascii_locale(chatty, tmp_path):
+    tokenizer = letters()
+    model = random_model("llama", num_hidden_layers=1, vocab_size=len(tokenizer), max_position_embeddings=64)
+    folder = tmp_path / "modèle"
+    with etwgpu.LanguageModel(saved(model, tmp_path / "source"), context=60) as loaded:
+        loaded.save(folder)
+        expected = "".join(loaded.generate("Où ça?", max_tokens=8))
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    command = [sys.executable, "-m", "etwgpu", "generate", folder, "--max-tokens", "8"]
+    for arguments, piped in (["Où ça?"], ""), ([], "\ufeffOù ça?\r\n"):
+        done = subprocess.run(
+            [*command, *arguments], input=piped.encode(), env=ascii_only, capture_output=True
+        )
+        assert done.stdout.decode() == expected + "\n", done.stderr

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -7,6 +8,9 @@ import torch
 import etwgpu
 from etwgpu import exporter
 from tests.drivers import drivers_to_test, on_driver
+from tests.foreign import fast_math
+from tests.foreign.compilers import has_tools
+from tests.foreign.shaders import ForeignShaders
 
 
 def once(owner, name):
@@ -43,10 +47,26 @@ def check(export, request):
     return check
 
 
+@pytest.fixture(scope="module")
+def foreign_shaders():
+    """Those of a file's tests are compiled together at its end. A complaint names the test."""
+    yield (shaders := ForeignShaders())
+    shaders.compile()
+
+
+@pytest.fixture(autouse=True)
+def planned_for_other_systems(request, monkeypatch):
+    """Each graph is also planned for Metal and for D3D12. Without the tools, tests/foreign says so."""
+    if has_tools():
+        request.getfixturevalue("foreign_shaders").watch(monkeypatch, request.node.name)
+
+
 @pytest.fixture(autouse=True)
 def runtime(request, monkeypatch):
-    """With ETWGPU_PLAYER set to the name of a plan, each program runs in a browser instead."""
-    if plan := os.environ.get("ETWGPU_PLAYER"):
+    """ETWGPU_PLAYER may be "fast-math", or the name of a plan with which programs run in a browser."""
+    if os.environ.get("ETWGPU_PLAYER") == "fast-math":
+        monkeypatch.setattr(etwgpu, "load", partial(etwgpu.load, device=fast_math.device()))
+    elif plan := os.environ.get("ETWGPU_PLAYER"):
         from tests.browser import InBrowser
 
         page = request.getfixturevalue("page")

@@ -51,7 +51,7 @@ def chain(length=1, n=N, width=64):
         PAGE,
         [Buffer(kind, 4 * n) for kind in ("input", "output", "scratch", "scratch")],
         [shader("xY", "Y[i] = x[i] + 1.0;", width=width)],
-        steps=[Dispatch(0, pair, (n,), sym.ceil_div(n, width)) for pair in pairwise(path)],
+        steps=[Dispatch(0, pair, (n,), sym.ceil_div(n, width), flops=n) for pair in pairwise(path)],
         inputs=[vector(n, 0)],
         outputs=[vector(n, 1), n, True, 2.5, None],
     )

@@ -3,15 +3,19 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from executorch import exir
+from executorch.backends.vulkan.partitioner.vulkan_partitioner import VulkanPartitioner
 from torch import nn
 
 import etwgpu
+from etwgpu import collector
 from etwgpu.serialization import blob, model
+from tests.runtime.gpu.processes import linux_only
 
 SCRIPT = """
 import sys, numpy as np, etwgpu
@@ -69,3 +73,44 @@ def test_nodes_are_decoded_only_when_needed_and_other_bytes_are_checked_anew(
     for _ in range(2):
         with pytest.raises(etwgpu.Unsupported, match="aten.none"):
             etwgpu.load(content.replace(b"aten.tanh.", b"aten.none."))
+
+
+@linux_only
+@pytest.mark.parametrize("kind", ["ours", "stock", "no delegate", "weights apart"])
+def test_close_lets_go_of_the_files_at_once(net, export, kind, tmp_path):
+    x = torch.randn(3, 5)
+    if kind in ("ours", "weights apart"):
+        export(net, x, data_file=None if kind == "ours" else "weights").save(tmp_path / "m.pte")
+    else:
+        partitioners = [VulkanPartitioner()] if kind == "stock" else []
+        edge = exir.to_edge_transform_and_lower(torch.export.export(net, (x,)), partitioner=partitioners)
+        (tmp_path / "m.pte").write_bytes(edge.to_executorch().buffer)
+
+    def held():
+        descriptors = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+        return [text for text in (Path("/proc/self/maps").read_text(), *descriptors) if str(tmp_path) in text]
+
+    with collector.paused():
+        program = etwgpu.load(tmp_path / "m.pte", data=list(tmp_path.glob("*.ptd")))
+        result = program(x)
+        assert held()
+        program.close()
+        assert not held()
+    torch.testing.assert_close(result, net(x))
+    with pytest.raises(etwgpu.Error, match="closed"):
+        program(x)
+    program.close()
+
+
+def test_a_file_that_windows_will_not_replace_is_explained_and_kept(net, export, tmp_path, monkeypatch):
+    def refuse(source, target):
+        error = PermissionError(13, "Access is denied", source, None, target)
+        error.winerror = 5
+        raise error
+
+    (path := tmp_path / "m.pte").write_bytes(b"old")
+    exported = export(net, torch.zeros(3, 5))
+    monkeypatch.setattr(os, "replace", refuse)
+    with pytest.raises(etwgpu.Error, match="m.pte: Access is denied. Windows .* close the programs"):
+        exported.save(path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"

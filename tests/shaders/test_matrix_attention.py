@@ -5,9 +5,9 @@ import pytest
 
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
+from etwgpu.plan.target import best_shape
 from etwgpu.shaders.kernels.attention import matrix_blocks
 from etwgpu.shaders.kernels.attention.matrix_blocks import MatrixBlock
-from etwgpu.shaders.wgsl.matrices import best_shape
 from tests.graphs import Sketch
 from tests.shaders.running import runner_for
 
@@ -53,7 +53,7 @@ def check_block(block, device, kernels, monkeypatch):
 
 @pytest.mark.parametrize("sizes", [(2, 2, 2, 1), (2, 2, 2, 2)], ids=str)
 def test_masks_and_maxima_that_rise(sizes, matrix_device, kernels, monkeypatch):
-    shape = best_shape(matrix_device.target, "f16")
+    shape = best_shape(matrix_device.target.matrices, "f16")
     rows, steps, *subgroups = sizes
     check_block(
         MatrixBlock(shape, rows * shape.m, steps * shape.k, *subgroups), matrix_device, kernels, monkeypatch
@@ -64,7 +64,7 @@ def test_masks_and_maxima_that_rise(sizes, matrix_device, kernels, monkeypatch):
 @pytest.mark.parametrize("sizes", matrix_blocks._BLOCKS, ids=str)
 def test_every_block_of_a_gpu(sizes, matrix_device, kernels, monkeypatch):
     """Where a subgroup has fewer threads than a GPU's, it takes fewer queries."""
-    shape = best_shape(matrix_device.target, "f16")
+    shape = best_shape(matrix_device.target.matrices, "f16")
     queries, keys, down, across = sizes
     block = MatrixBlock(shape, min(queries, down * shape.lanes), keys, down, across)
     check_block(block, matrix_device, kernels, monkeypatch)

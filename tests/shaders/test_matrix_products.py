@@ -8,10 +8,9 @@ import pytest
 
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
-from etwgpu.plan.target import MatrixShape
+from etwgpu.plan.target import MatrixShape, best_shape
 from etwgpu.shaders.kernels.matmul import matrix_tiles
 from etwgpu.shaders.kernels.matmul.matrix_tiles import MatrixTile
-from etwgpu.shaders.wgsl.matrices import best_shape
 from etwgpu.shaders.wgsl.routine import SUBGROUP_MATRIX
 from tests.graphs import GPU, Sketch, live
 from tests.shaders.running import check_calls, int4_weight, runner_for, small
@@ -43,7 +42,7 @@ def small_tile(shape, sizes, **fields):
 def with_half_sums(device):
     """The device as one whose units only sum in float16."""
     shapes = tuple(shape for shape in device.target.matrices if shape.terms == shape.sums == "f16")
-    return {"matrices": shapes}, best_shape(replace(device.target, matrices=shapes), "f16")
+    return {"matrices": shapes}, best_shape(shapes, "f16")
 
 
 def check_bytes(device, rows=131, depth=301, columns=70):
@@ -63,7 +62,7 @@ def check_bytes(device, rows=131, depth=301, columns=70):
 @pytest.mark.parametrize(("sizes", "layout", "ending"), list(zip(SMALL, LAYOUTS, ENDINGS)), ids=str)
 def test_each_way_to_cut_a_tile(sizes, layout, ending, matrix_device, force, kernels):
     columns, split_k = ending
-    force(tile := small_tile(best_shape(matrix_device.target, "f16"), sizes, split_k=split_k))
+    force(tile := small_tile(best_shape(matrix_device.target.matrices, "f16"), sizes, split_k=split_k))
     runner = check_layer(layout, columns, "f16", device=matrix_device)
     assert kernels.taken(runner) == {tile} and SUBGROUP_MATRIX in kernels[0].features
 
@@ -73,7 +72,9 @@ def test_each_way_to_cut_a_tile(sizes, layout, ending, matrix_device, force, ker
 def test_every_tile_of_a_gpu(number, matrix_device, force, kernels):
     """Where the device has less workgroup memory than a GPU, the steps are shorter."""
     for terms in ("f16", "i8"):
-        tile = MatrixTile(best_shape(matrix_device.target, terms), *list(matrix_tiles._TILES)[number])
+        tile = MatrixTile(
+            best_shape(matrix_device.target.matrices, terms), *list(matrix_tiles._TILES)[number]
+        )
         if not tile.fits(matrix_device.target):
             tile = replace(tile, k=tile.k // 2)
         columns, split_k = ENDINGS[number % 4]
@@ -87,7 +88,7 @@ def test_every_tile_of_a_gpu(number, matrix_device, force, kernels):
 
 @pytest.mark.parametrize("sizes", SMALL[:2], ids=str)
 def test_bytes(sizes, matrix_device, force, kernels):
-    force(tile := small_tile(best_shape(matrix_device.target, "i8"), sizes))
+    force(tile := small_tile(best_shape(matrix_device.target.matrices, "i8"), sizes))
     assert kernels.taken(check_bytes(matrix_device)) == {tile}
 
 
@@ -158,7 +159,7 @@ def test_codes_of_rows_times_weights_in_groups(group, columns, depth, split_k, m
     random = np.random.default_rng(1)
     codes = random.integers(-128, 128, (columns, depth), np.int8)
     scales = 2.0 ** random.integers(-1, 2, (columns, depth // group)).astype("f")
-    shape = best_shape(matrix_device.target, "i8")
+    shape = best_shape(matrix_device.target.matrices, "i8")
     (tile,) = matrix_tiles.fitting(matrix_device.target, shape, 64 if group == 128 else 32)
     force(tile := replace(tile, split_k=split_k))
     g = Sketch()

@@ -6,13 +6,13 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_size_t, c_uint32, c_void_p, pointer
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import filterfalse
-from operator import attrgetter
+from itertools import count, filterfalse, starmap
+from operator import attrgetter, itemgetter
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +22,7 @@ from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Shader
 from etwgpu.runtime.gpu import webgpu_h as h
 from etwgpu.runtime.gpu.driver import (
+    LOST,
     Adapter,
     BindGroup,
     Binding,
@@ -34,7 +35,7 @@ from etwgpu.runtime.gpu.driver import (
     Layout,
     Pipeline,
     Usage,
-    explain,
+    submits,
 )
 
 # Waking from a sleep in the graphics driver can cost more than a small model takes to run.
@@ -67,7 +68,6 @@ class MapRequest:
 
     def __init__(self, usage: Usage) -> None:
         self.mode = h.MAP_READ if usage is Usage.DOWNLOAD else h.MAP_WRITE
-        self.submission = 0
         self.future = h.Future()
         # From just before a request until just after the buffer is unmapped.
         self.active = False
@@ -121,6 +121,7 @@ class CDriver(Driver):
         self._mappings: set[MapRequest] = set()
         # Each submit appends a new number.
         self._submissions = deque([0], maxlen=1)
+        self._numbers = count(1)
         self.device = c_void_p(self._request_device(adapter, features, limits, chain))
         self.queue = c_void_p(self.library.wgpuDeviceGetQueue(self.device))
         self.limits = h.read_limits(self.library.wgpuDeviceGetLimits, self.device.value or 0)
@@ -128,7 +129,7 @@ class CDriver(Driver):
 
     @abc.abstractmethod
     def _run(self, encoder: Reference) -> None:
-        """Submits what is in the encoder."""
+        """Submits what is in the encoder, past the tally."""
 
     @abc.abstractmethod
     def _require_device(self) -> None:
@@ -139,12 +140,11 @@ class CDriver(Driver):
         """Runs the callbacks that are due, without waiting."""
 
     @abc.abstractmethod
-    def _sleep(self, request: MapRequest) -> None:
-        """Waits until the request may have an answer, and runs the callbacks that are due."""
+    def _sleep(self, request: MapRequest, waited: float) -> None:
+        """Waits a little for the request's answer, and runs the callbacks that are due.
 
-    @abc.abstractmethod
-    def _tick(self) -> float:
-        """The nanoseconds in a timestamp's unit."""
+        Python sees a Ctrl-C only between two sleeps. `waited` is the seconds so far.
+        """
 
     def _module(self, descriptor: Any, trusted: bool) -> int:
         return int(self.library.wgpuDeviceCreateShaderModule(self.device, descriptor))
@@ -176,11 +176,12 @@ class CDriver(Driver):
         return device
 
     def _note_error(self, device: int, kind: int, message: Any, *userdata: object) -> None:
-        error = explain(h.read_text(message), kind == h.ERROR_OUT_OF_MEMORY)
+        error = self._explain(h.read_text(message), kind == h.ERROR_OUT_OF_MEMORY)
         self._errors.setdefault(threading.get_ident(), error)
 
     def _note_loss(self, *arguments: object) -> None:
-        self._errors[threading.get_ident()] = explain("The device is lost.")
+        self.failure = LOST
+        self._errors[threading.get_ident()] = DeviceError(LOST)
 
     def _check(self) -> None:
         """Raises the first error of this thread's calls since the last check."""
@@ -202,7 +203,7 @@ class CDriver(Driver):
         made = self.library.wgpuDeviceCreateBuffer(self.device, h.BufferDescriptor(usage=usage, size=size))
         return GPUBuffer(self._own(made, self.library.wgpuBufferRelease), size, usage)
 
-    def write(self, buffer: GPUBuffer, offset: int, data: NDArray[Any]) -> None:
+    def _write(self, buffer: GPUBuffer, offset: int, data: NDArray[Any]) -> None:
         data = np.ascontiguousarray(data)
         self.library.wgpuQueueWriteBuffer(self.queue, buffer.raw, offset, data.ctypes.data, data.nbytes)
         self._check()
@@ -243,12 +244,12 @@ class CDriver(Driver):
 
     def _record(self, commands: Commands) -> Reference:
         encoder = self._encoder()
+        for buffer in commands.clears:
+            self.library.wgpuCommandEncoderClearBuffer(encoder, buffer.raw, 0, h.WHOLE_SIZE)
         self._copies(encoder, commands.before)
         if commands.launches:
             self._compute(encoder, commands.launches)
         self._copies(encoder, commands.after)
-        for buffer in commands.clears:
-            self.library.wgpuCommandEncoderClearBuffer(encoder, buffer.raw, 0, h.WHOLE_SIZE)
         self._check()
         return encoder
 
@@ -283,6 +284,15 @@ class CDriver(Driver):
             set_group(compute, 0, group.raw, _NO_OFFSETS, None)
             dispatch(compute, x, y, 1)
 
+    def _submit_finished(self, pieces: Iterable[Sequence[int]]) -> None:
+        """Takes the command buffers of each `Encoded`."""
+        self._require_device()
+        calls = [(self.queue, len(each), (c_void_p * len(each))(*each)) for each in submits(pieces)]
+        # No bytecode runs from the first submit until the count, so a Ctrl-C finds all done or nothing.
+        numbered = zip(starmap(self.library.wgpuQueueSubmit, calls), self._numbers)
+        self._submissions.extend(map(itemgetter(1), numbered))
+        self._check()
+
     @property
     def submission(self) -> int:
         return self._submissions[0]
@@ -293,7 +303,6 @@ class CDriver(Driver):
             buffer.mapping = MapRequest(buffer.usage)
         mapping: MapRequest = buffer.mapping
         mapping.answer.args = ()
-        mapping.submission = self._submissions[0]
         mapping.active = True
         self._mappings.add(mapping)
         mapping.future = self.library.wgpuBufferMapAsync(
@@ -304,11 +313,12 @@ class CDriver(Driver):
     def wait(self, buffer: GPUBuffer) -> None:
         answer = buffer.mapping.answer
         if not answer.args:
-            deadline = time.perf_counter() + self._spin
+            began = time.perf_counter()
+            deadline = began + self._spin
             while not answer.args and time.perf_counter() < deadline:
                 self._poll()
             while not answer.args:
-                self._sleep(buffer.mapping)
+                self._sleep(buffer.mapping, time.perf_counter() - began)
         if answer.args[0] != h.SUCCESS:
             self._require_device()
             raise DeviceError("The GPU did not return a result.")
@@ -332,11 +342,11 @@ class CDriver(Driver):
         buffer.mapping.active = False
         self._check()
 
-    def _stamp(self, launches: Sequence[Launch], stamps: GPUBuffer) -> float:
+    def _stamp(self, launches: Sequence[Launch], stamps: GPUBuffer) -> None:
         library = self.library
-        count = 2 * len(launches)
+        total = 2 * len(launches)
         made = library.wgpuDeviceCreateQuerySet(
-            self.device, h.QuerySetDescriptor(type=h.QUERY_TIMESTAMP, count=count)
+            self.device, h.QuerySetDescriptor(type=h.QUERY_TIMESTAMP, count=total)
         )
         queries = self._own(made, library.wgpuQuerySetRelease)
         encoder = self._encoder()
@@ -344,9 +354,11 @@ class CDriver(Driver):
             writes = h.TimestampWrites(queries=queries.value, begin=2 * i, end=2 * i + 1)
             work = [launch] if launch[2] else []
             self._compute(encoder, work, h.PassDescriptor(timestamps=pointer(writes)))
-        library.wgpuCommandEncoderResolveQuerySet(encoder, queries, 0, count, stamps.raw, 0)
         self._run(encoder)
-        return self._tick()
+        self.drain()
+        encoder = self._encoder()
+        library.wgpuCommandEncoderResolveQuerySet(encoder, queries, 0, total, stamps.raw, 0)
+        self._run(encoder)
 
 
 @lru_cache(64)

@@ -4,10 +4,8 @@ import ctypes
 import mmap
 import sys
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_uint32, c_void_p, pointer
-from itertools import count, starmap
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -21,6 +19,7 @@ from etwgpu.runtime.gpu import webgpu_h as h
 from etwgpu.runtime.gpu.c_driver import CAdapter, CDriver, MapRequest, Reference
 from etwgpu.runtime.gpu.dawn_cache import ShaderCache
 from etwgpu.runtime.gpu.driver import (
+    LOST,
     Adapter,
     BindGroup,
     Binding,
@@ -32,7 +31,6 @@ from etwgpu.runtime.gpu.driver import (
     Layout,
     Pipeline,
     Usage,
-    explain,
 )
 
 # Vulkan, Metal and D3D12.
@@ -58,7 +56,6 @@ TOGGLES_OFF = (
 # each further batch is translated while the one before it runs.
 FIRST_BATCH = 16
 BATCH_GROWTH = 3
-# Python sees a Ctrl-C only between two sleeps.
 _SLEEP_NANOSECONDS = 50_000_000
 _EMPTY_PASSES = 4
 STAGING_BYTES = 2 << 20
@@ -122,15 +119,13 @@ class _Adapter(CAdapter):
 
 
 class Dawn(CDriver):
-    """`Encoded.raw` is a list of command buffers, each of which starts a submit of its own but the first."""
+    """The pieces of an `Encoded` are command buffers."""
 
     name = f"Dawn, from wgpudawn {dawn_h.VERSION}, through its C API"
 
     def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
         self._instance = c_void_p(adapter.instance)
         self._cffi = dawn_h.extension()
-        self._lost = False
-        self._numbers = count(1)
         self._cache = ShaderCache(f"{dawn_h.VERSION} {adapter.info} {features} {limits}")
         # Compiling threads and the garbage collector call Dawn while another thread has the device.
         codes = [*(adapter.codes[name] for name in features), dawn_h.FEATURE_THREAD_SAFETY]
@@ -209,14 +204,19 @@ class Dawn(CDriver):
             set_group(encoder, 0, group.raw.typed, 0, no_offsets)
             dispatch(encoder, x, y, 1)
 
-    def encode(self, commands: Commands) -> Encoded:
-        return Encoded([self._finish(self._record(batch)) for batch in _batches(commands)])
+    def _early_cuts(self, launches: int) -> Iterator[int]:
+        start = 0
+        size = FIRST_BATCH
+        while launches - start >= 2 * size:
+            start += size
+            yield start
+            size *= BATCH_GROWTH
 
-    def encode_whole(self, commands: Commands) -> Encoded:
-        return Encoded([self._finish(self._record(commands))])
+    def _encode(self, pieces: Sequence[Commands]) -> Encoded:
+        return Encoded([self._finish(self._record(piece)) for piece in pieces])
 
     def _run(self, encoder: Reference) -> None:
-        self.submit([Encoded([self._finish(encoder)])])
+        self._submit([Encoded([self._finish(encoder)])])
 
     def _finish(self, encoder: Reference) -> Reference:
         made = self.library.wgpuCommandEncoderFinish(encoder, None)
@@ -228,18 +228,8 @@ class Dawn(CDriver):
     def sweep(self) -> None:
         pass
 
-    def submit(self, encoded: Sequence[Encoded]) -> None:
-        self._require_device()
-        submits: list[list[int]] = [[]]
-        for part in encoded:
-            first, *later = part.raw
-            submits[-1].append(first.value)
-            submits += [[buffer.value] for buffer in later]
-        calls = [(self.queue, len(buffers), (c_void_p * len(buffers))(*buffers)) for buffers in submits]
-        # No bytecode runs from the first submit until the count, so a Ctrl-C finds all done or nothing.
-        numbered = zip(starmap(self.library.wgpuQueueSubmit, calls), self._numbers)
-        self._submissions.extend(map(itemgetter(1), numbered))
-        self._check()
+    def _submit(self, encoded: Sequence[Encoded]) -> None:
+        self._submit_finished([buffer.value for buffer in each.raw] for each in encoded)
 
     def finish(self) -> None:
         super().finish()
@@ -249,17 +239,17 @@ class Dawn(CDriver):
             self.library.wgpu_dawn_reduce_memory_usage(self.device)
 
     def _note_loss(self, *arguments: object) -> None:
-        self._lost = True
+        self.failure = LOST
 
     def _require_device(self) -> None:
         """A lost device ignores every call, and reports no error."""
-        if self._lost:
-            raise explain("The device is lost.")
+        if self.failure:
+            raise DeviceError(self.failure)
 
     def _poll(self) -> None:
         self.library.wgpuInstanceProcessEvents(self._instance)
 
-    def _sleep(self, request: MapRequest) -> None:
+    def _sleep(self, request: MapRequest, waited: float) -> None:
         self.library.wgpuInstanceWaitAny(
             self._instance, 1, dawn_h.WaitInfo(request.future), _SLEEP_NANOSECONDS
         )
@@ -270,19 +260,8 @@ class Dawn(CDriver):
         empty = [(pipeline, group, 0, 0) for pipeline, group, _, _ in launches[:1]] * _EMPTY_PASSES
         seconds = super().time([*launches, *empty])
         overhead = min(seconds[len(launches) :], default=0.0)
-        return [max(each - overhead, 0.0) for each in seconds[: len(launches)]]
+        # Only a clock that says nothing may give zero.
+        return [max(each - overhead, each / 100) for each in seconds[: len(launches)]]
 
     def _tick(self) -> float:
         return 1.0
-
-
-def _batches(commands: Commands) -> list[Commands]:
-    before, launches, after, clears = commands
-    batches = []
-    size = FIRST_BATCH
-    while len(launches) >= 2 * size:
-        batches.append(Commands(before, launches[:size]))
-        before = ()
-        launches = launches[size:]
-        size *= BATCH_GROWTH
-    return [*batches, Commands(before, launches, after, clears)]

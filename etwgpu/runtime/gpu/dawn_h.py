@@ -82,7 +82,6 @@ FUNCTIONS: Mapping[str, h.Signature] = {
     "wgpu_dawn_reduce_memory_usage": (c_int, [c_void_p]),
     "wgpuAdapterPropertiesSubgroupMatrixConfigsFreeMembers": (None, [MatrixConfigs]),
     "wgpuInstanceWaitAny": (c_uint32, [c_void_p, c_size_t, POINTER(WaitInfo), c_uint64]),
-    "wgpuQueueSubmit": (None, [c_void_p, c_size_t, POINTER(c_void_p)]),
 }
 
 

@@ -13,12 +13,10 @@ from functools import cache, lru_cache, partial
 from etwgpu.errors import DeviceError, Error
 from etwgpu.plan.plan import Shader
 from etwgpu.plan.target import Target
-from etwgpu.runtime.gpu import discovery, forks
+from etwgpu.runtime.gpu import discovery, forks, survey
 from etwgpu.runtime.gpu.discovery import adapters as adapters
 from etwgpu.runtime.gpu.driver import FEATURES, Adapter, Layout, Pipeline
 
-# For a driver that does not report subgroup sizes: the smallest of NVIDIA, AMD and Intel, by PCI id.
-_SUBGROUPS = {discovery.NVIDIA: 32, 0x1002: 32, 0x8086: 8}
 _DEFAULT_LIMITS = {
     "max-buffer-size": 256 << 20,
     "max-storage-buffer-binding-size": 128 << 20,
@@ -52,23 +50,6 @@ class Device:
         self.info = adapter.info
         self.features = () if portable else tuple(name for name in FEATURES if name in adapter.features)
         self.driver = adapter.open(self.features, _DEFAULT_LIMITS if portable else {})
-        limits = self.driver.limits
-        largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 1 << 30)
-        subgroup = adapter.min_subgroup or _SUBGROUPS.get(adapter.info["vendor_id"], 4)
-        self.target = Target(
-            max_binding_bytes=1 << largest.bit_length() - 1,
-            max_bindings=min(limits["max-storage-buffers-per-shader-stage"], 16),
-            max_workgroup_bytes=min(limits["max-compute-workgroup-storage-size"], 48 << 10),
-            f16="shader-f16" in self.features,
-            packed_dot=not portable,
-            subgroup=subgroup if "subgroup" in self.features else 0,
-            software=adapter.software,
-            dawn=adapter.driver == "dawn",
-            matrices=() if portable else adapter.matrices,
-            max_threads=min(
-                limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
-            ),
-        )
         # How many shaders were compiled so far.
         self.compiled = 0
         self._lock = threading.RLock()
@@ -77,6 +58,37 @@ class Device:
         self._pipelines = lru_cache(1024)(self._start)
         forks.in_child(self.driver.abandon)
         atexit.register(self._leave)
+        found = survey.Survey()
+        if not portable:
+            compile_shader = partial(self._compile_now, has_params=False)
+            found = survey.survey(adapter, self.driver, self.features, compile_shader)
+        self.speed = found.speed
+        # The fast routes that failed their self-test.
+        self.turned_off = found.turned_off
+        self.target = self._target(found, portable)
+
+    def _target(self, found: survey.Survey, portable: bool) -> Target:
+        limits = self.driver.limits
+        largest = min(limits["max-storage-buffer-binding-size"], limits["max-buffer-size"], 1 << 30)
+        matrices = (
+            shape for shape in self.adapter.matrices if survey.route_of(shape) not in found.turned_off
+        )
+        target = Target(
+            max_binding_bytes=1 << largest.bit_length() - 1,
+            max_bindings=min(limits["max-storage-buffers-per-shader-stage"], 16),
+            max_workgroup_bytes=min(limits["max-compute-workgroup-storage-size"], 48 << 10),
+            f16="shader-f16" in self.features and survey.F16 not in found.turned_off,
+            packed_dot=not portable and survey.PACKED_DOTS not in found.turned_off,
+            subgroup=found.subgroup,
+            software=self.adapter.software,
+            dawn=self.adapter.driver == "dawn",
+            matrices=() if portable else tuple(matrices),
+            max_threads=min(
+                limits["max-compute-invocations-per-workgroup"], limits["max-compute-workgroup-size-x"]
+            ),
+        )
+        cores, flops_per_second, bytes_per_second = found.speed
+        return target.measured(cores, flops_per_second / bytes_per_second) if cores else target
 
     def __repr__(self) -> str:
         return f"<Device {self.name}>"
@@ -101,6 +113,9 @@ class Device:
 
     def _start(self, shader: Shader, has_params: bool) -> Future[Pipeline]:
         self.compiled += 1
+        return self._compile_now(shader, has_params)
+
+    def _compile_now(self, shader: Shader, has_params: bool) -> Future[Pipeline]:
         return self._compilers.submit(self._pipeline, shader, self._layouts(shader.writes, has_params))
 
     def _pipeline(self, shader: Shader, layout: Layout) -> Pipeline:
@@ -120,6 +135,11 @@ class Device:
                 finally:
                     self._lock.release()
         self.driver.abandon()
+
+
+_opened: dict[tuple[Adapter, bool], Device] = {}
+# For an adapter that Dawn could not open: the same on wgpu.
+_stand_ins: dict[Adapter, Adapter] = {}
 
 
 def name_of(adapter: Adapter) -> str:
@@ -161,9 +181,10 @@ def _select(wanted: str, found: Sequence[Adapter]) -> Adapter:
     raise DeviceError(f"No adapter matches {wanted!r}. Pass an index or part of a name: {listed}.")
 
 
-@cache
 def _open_on_either_driver(adapter: Adapter) -> Device:
     """Opens an adapter of Dawn, or if that fails, the same GPU on wgpu."""
+    if adapter in _stand_ins:
+        return _open(_stand_ins[adapter], False)
     try:
         return _open(adapter, False)
     except DeviceError as error:
@@ -172,6 +193,7 @@ def _open_on_either_driver(adapter: Adapter) -> Device:
         if position >= len(on_wgpu):
             raise
         logging.getLogger("etwgpu").warning(f"etwgpu runs on wgpu, without matrix units. On Dawn, {error}")
+        _stand_ins[adapter] = on_wgpu[position]
         return _open(on_wgpu[position], False)
 
 
@@ -191,9 +213,12 @@ def opening(selector: Device | int | str | None) -> Iterator[None]:
         thread.join()
 
 
-@cache
 def _open(adapter: Adapter, portable: bool) -> Device:
-    return Device(adapter, portable)
+    """The same device each time, until that is lost."""
+    device = _opened.get((adapter, portable))
+    if device is None or device.driver.failure:
+        device = _opened[adapter, portable] = Device(adapter, portable)
+    return device
 
 
 @cache

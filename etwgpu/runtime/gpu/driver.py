@@ -2,9 +2,10 @@
 
 import abc
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from itertools import cycle, pairwise
+from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +13,20 @@ from numpy.typing import NDArray
 from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Shader
 from etwgpu.plan.target import MatrixShape
+from etwgpu.runtime.gpu import tally
 
 # The optional features that etwgpu can use.
 FEATURES = ("shader-f16", "subgroup", "timestamp-query")
-_MAX_QUERIES = 4096
+# Metal allows 1,364 passes in an encoder.
+_MAX_TIMED = 1024
+_ONE = np.ones(1, np.uint32)
+LOST = "The GPU was lost: its driver was reset or removed. Load the program again, or restart the process."
+_SKIPPED = (
+    "The GPU was lost: the system ended some of its work, as it does when that takes too long or memory "
+    "is short. Load the program again."
+)
+
+T = TypeVar("T")
 
 
 class Usage(enum.IntEnum):
@@ -60,7 +71,11 @@ class BindGroup(Handle):
 
 
 class Encoded(Handle):
-    """Commands that can be submitted once."""
+    """Commands that can be submitted once. `raw` lists their pieces, and each later piece starts a submit."""
+
+    # What they add to the tally.
+    flag: int
+    passes: int
 
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -73,12 +88,25 @@ Binding: TypeAlias = tuple[GPUBuffer, int, int]
 
 
 class Commands(NamedTuple):
-    """Copies, one compute pass, and more copies; then buffers to fill with zeros."""
+    """Buffers to fill with zeros, copies, one compute pass, and more copies."""
 
     before: Sequence[Copy] = ()
     launches: Sequence[Launch] = ()
     after: Sequence[Copy] = ()
     clears: Sequence[GPUBuffer] = ()
+    # The positions of the launches that must start a submit, lest a watchdog end the one before.
+    cuts: Sequence[int] = ()
+
+    def pieces(self, more_cuts: Iterable[int] = ()) -> list["Commands"]:
+        """The same work without cuts."""
+        starts = sorted({*self.cuts, *more_cuts})
+        if not starts:
+            return [self]
+        return [
+            Commands(self.before, self.launches[: starts[0]], clears=self.clears),
+            *(Commands(launches=self.launches[start:stop]) for start, stop in pairwise(starts)),
+            Commands(launches=self.launches[starts[-1] :], after=self.after),
+        ]
 
 
 @dataclass(eq=False)
@@ -121,9 +149,22 @@ class Driver(abc.ABC):
     # The implementation and the way to it, for people.
     name: str
     limits: Mapping[str, int]
+    # Why the device takes no more work, once it does not.
+    failure: str | None = None
 
     def __init__(self) -> None:
         self.zeros = self.buffer(16)
+        self._one = self.buffer(4)
+        self._write(self._one, 0, _ONE)
+        # A receipt is a copy of this buffer that ends a submit, and `check` takes one.
+        self.tally = self.buffer(tally.NBYTES)
+        self._expected = tally.Tally()
+        # False while a submit is under way, and after one was interrupted.
+        self._is_counted = True
+        self._flags_apart = cycle(tally.APART)
+        layout = self.layout([True], False)
+        counter = self.pipeline(Shader(tally.SOURCE, (True,), trusted=True), layout)
+        self._count: Launch = (counter, self.group(layout, [(self.tally, 0, tally.NBYTES)]), 1, 1)
 
     def buffer(self, nbytes: int, usage: Usage = Usage.STORAGE) -> GPUBuffer:
         """Zeros, and at least 16 of them: a binding of no bytes aborts the process."""
@@ -139,9 +180,17 @@ class Driver(abc.ABC):
         """
         return None
 
-    @abc.abstractmethod
     def write(self, buffer: GPUBuffer, offset: int, data: NDArray[Any]) -> None:
         """Takes effect at the next submit, after all earlier ones."""
+        self._begin_counted()
+        self._write(buffer, offset, data)
+        if tally.WRITES not in self._expected.flags:
+            self._write(self.tally, 4 * tally.WRITES, _ONE)
+            self._expected.count(tally.WRITES, 0)
+        self._is_counted = True
+
+    @abc.abstractmethod
+    def _write(self, buffer: GPUBuffer, offset: int, data: NDArray[Any]) -> None: ...
 
     @abc.abstractmethod
     def layout(self, writes: Sequence[bool], has_params: bool) -> Layout:
@@ -154,12 +203,45 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def group(self, layout: Layout, bindings: Sequence[Binding]) -> BindGroup: ...
 
-    @abc.abstractmethod
-    def encode(self, commands: Commands) -> Encoded: ...
+    def encode(self, commands: Commands) -> Encoded:
+        return self._encode_counted(commands.pieces(self._early_cuts(len(commands.launches))))
 
     def encode_whole(self, commands: Commands) -> Encoded:
         """The same, at the least cost to the host, even if the GPU then starts later."""
-        return self.encode(commands)
+        return self._encode_counted(commands.pieces())
+
+    def encode_copies(self, copies: Sequence[Copy], receipt: tuple[GPUBuffer, int] | None = None) -> Encoded:
+        """Spares the pass, so at most two of these may follow each other.
+
+        `receipt` is the place of one that was made just before, and will then cover these copies too.
+        """
+        flag = next(self._flags_apart)
+        copies = [*copies, (self._one, 0, self.tally, 4 * flag, 4)]
+        if receipt:
+            buffer, offset = receipt
+            copies.append((self._one, 0, buffer, offset + 4 * tally.BEHIND_RECEIPT, 4))
+        encoded = self._encode([Commands(copies)])
+        encoded.flag = flag
+        encoded.passes = 0
+        return encoded
+
+    def _encode_counted(self, pieces: Sequence[Commands]) -> Encoded:
+        counted: list[Commands] = []
+        for before, launches, after, clears, _ in pieces:
+            if not counted:
+                before = [*before, (self._one, 0, self.tally, 4 * tally.BEFORE_PASS, 4)]
+            counted.append(Commands(before, [*launches, self._count], after, clears))
+        encoded = self._encode(counted)
+        encoded.flag = tally.BEFORE_PASS
+        encoded.passes = len(pieces)
+        return encoded
+
+    def _early_cuts(self, launches: int) -> Iterable[int]:
+        """Further cuts, by which the GPU starts sooner."""
+        return ()
+
+    @abc.abstractmethod
+    def _encode(self, pieces: Sequence[Commands]) -> Encoded: ...
 
     @abc.abstractmethod
     def seal(self, encoded: Encoded, preserved: Sequence[GPUBuffer]) -> None:
@@ -174,8 +256,38 @@ class Driver(abc.ABC):
     def sweep(self) -> None:
         """Frees the commands that were sealed and dropped. No call may be half submitted."""
 
+    def submit(self, encoded: Sequence[Encoded]) -> int:
+        """Gives what a receipt at their end must add up to. An interrupt finds all submitted, or none."""
+        self._begin_counted()
+        self._submit(encoded)
+        for each in encoded:
+            self._expected.count(each.flag, each.passes)
+        self._is_counted = True
+        return self._expected.total
+
     @abc.abstractmethod
-    def submit(self, encoded: Sequence[Encoded]) -> None: ...
+    def _submit(self, encoded: Sequence[Encoded]) -> None: ...
+
+    def _begin_counted(self) -> None:
+        if self.failure:
+            raise DeviceError(self.failure)
+        if not self._is_counted:
+            # Nobody knows whether the interrupted work was submitted, so the GPU takes the host's count.
+            self._expected = tally.Tally(self._expected.total)
+            words = np.zeros(tally.NBYTES // 4, np.uint32)
+            words[tally.COUNT] = self._expected.total % 2**32
+            self._write(self.tally, 0, words)
+        self._is_counted = False
+
+    def check(self, buffer: GPUBuffer, offset: int, total: int) -> None:
+        """Raises unless the receipt in this mapped buffer shows that all work before it has run.
+
+        Any weight or state may then be wrong, so the device is given up.
+        """
+        self.get(buffer, offset, receipt := np.empty(tally.NBYTES, np.uint8))
+        if not tally.adds_up(receipt.data, total):
+            self.failure = _SKIPPED
+            raise DeviceError(self.failure)
 
     @property
     @abc.abstractmethod
@@ -188,7 +300,7 @@ class Driver(abc.ABC):
 
     @abc.abstractmethod
     def wait(self, buffer: GPUBuffer) -> None:
-        """Returns once the buffer is mapped."""
+        """Returns once the buffer is mapped. A Ctrl-C ends the wait."""
 
     @abc.abstractmethod
     def put(self, buffer: GPUBuffer, offset: int, data: Bytes) -> None:
@@ -202,8 +314,15 @@ class Driver(abc.ABC):
     def unmap(self, buffer: GPUBuffer) -> None: ...
 
     @abc.abstractmethod
-    def _stamp(self, launches: Sequence[Launch], stamps: GPUBuffer) -> float:
-        """Runs the launches with a timestamp before and after each, and gives a tick's nanoseconds."""
+    def _stamp(self, launches: Sequence[Launch], stamps: GPUBuffer) -> None:
+        """Runs the launches with a timestamp before and after each.
+
+        Metal gives zeros for timestamps that are resolved before their encoder has finished.
+        """
+
+    @abc.abstractmethod
+    def _tick(self) -> float:
+        """The nanoseconds in a timestamp's unit."""
 
     @abc.abstractmethod
     def abandon(self) -> None:
@@ -215,11 +334,14 @@ class Driver(abc.ABC):
 
     def read(self, buffer: GPUBuffer, out: Bytes) -> None:
         """Fills `out` from the start of `buffer`, once the work so far is done."""
-        staging = self.buffer(out.size, Usage.DOWNLOAD)
-        self.run(Commands([(buffer, 0, staging, 0, out.size + -out.size % 4)]))
+        staging = self.buffer(tally.NBYTES + out.size, Usage.DOWNLOAD)
+        data: Copy = (buffer, 0, staging, tally.NBYTES, out.size + -out.size % 4)
+        receipt: Copy = (self.tally, 0, staging, 0, tally.NBYTES)
+        total = self.submit([self.encode(Commands(after=[data, receipt]))])
         self.map(staging)
         self.wait(staging)
-        self.get(staging, 0, out)
+        self.check(staging, 0, total)
+        self.get(staging, tally.NBYTES, out)
 
     def drain(self) -> None:
         """Waits for the work so far."""
@@ -231,24 +353,38 @@ class Driver(abc.ABC):
         self.drain()
 
     def time(self, launches: Sequence[Launch]) -> list[float]:
-        """Runs the launches, and gives the seconds that the GPU spent on each."""
+        """Runs the launches, and gives the seconds that the GPU spent on each, or 0 where it does not say."""
         seconds: list[float] = []
-        for first in range(0, len(launches), _MAX_QUERIES // 2):
-            batch = launches[first : first + _MAX_QUERIES // 2]
-            stamps = np.empty(2 * len(batch), np.int64)
-            resolved = self.buffer(stamps.nbytes, Usage.TIMESTAMPS)
-            tick = self._stamp(batch, resolved)
-            self.read(resolved, stamps.view(np.uint8))
-            seconds += (np.maximum(stamps[1::2] - stamps[::2], 0) * tick * 1e-9).tolist()
+        for first in range(0, len(launches), _MAX_TIMED):
+            starts, ends = self._stamps(launches[first : first + _MAX_TIMED]).T
+            ticks = np.where(starts == 0, 0, np.maximum(ends - starts, 0))
+            seconds += (ticks * self._tick() * 1e-9).tolist()
         return seconds
 
+    def _stamps(self, launches: Sequence[Launch]) -> NDArray[np.int64]:
+        """A row for each launch, with its start and its end."""
+        stamps = np.empty(2 * len(launches), np.int64)
+        resolved = self.buffer(stamps.nbytes, Usage.TIMESTAMPS)
+        self._stamp(launches, resolved)
+        self.read(resolved, stamps.view(np.uint8))
+        return stamps.reshape(-1, 2)
 
-def explain(text: str, out_of_memory: bool = False) -> DeviceError:
-    """An implementation's message in the user's terms. wgpu tells some causes only by its wording."""
-    if "is lost" in text:
-        return DeviceError("The GPU was lost: its driver was reset or removed. Restart the process.")
-    if out_of_memory or "enough memory" in text or "ut of memory" in text:
-        return DeviceError(
-            "The GPU is out of memory. Close other programs, pass smaller inputs, or quantize the model."
-        )
-    return DeviceError(f"The GPU refused the work: {text.strip()}")
+    def _explain(self, text: str, out_of_memory: bool = False) -> DeviceError:
+        """An implementation's message in the user's terms. wgpu tells some causes only by its wording."""
+        if "is lost" in text:
+            self.failure = LOST
+            return DeviceError(LOST)
+        if out_of_memory or "enough memory" in text or "ut of memory" in text:
+            return DeviceError(
+                "The GPU is out of memory. Close other programs, pass smaller inputs, or quantize the model."
+            )
+        return DeviceError(f"The GPU refused the work: {text.strip()}")
+
+
+def submits(pieces: Iterable[Sequence[T]]) -> list[list[T]]:
+    """The pieces of several `Encoded`, by the submit that they go in."""
+    grouped: list[list[T]] = [[]]
+    for first, *later in pieces:
+        grouped[-1].append(first)
+        grouped += [[piece] for piece in later]
+    return grouped

@@ -213,6 +213,7 @@ FUNCTIONS: Mapping[str, Signature] = {
     "wgpuComputePassEncoderSetBindGroup": (None, None),
     "wgpuComputePassEncoderDispatchWorkgroups": (None, None),
     "wgpuComputePassEncoderEnd": (None, [c_void_p]),
+    "wgpuQueueSubmit": (None, [c_void_p, c_size_t, POINTER(c_void_p)]),
     "wgpuQueueWriteBuffer": (None, [c_void_p, c_void_p, c_uint64, c_void_p, c_size_t]),
     "wgpuBufferMapAsync": (Future, [c_void_p, c_uint64, c_size_t, c_size_t, MapCallbackInfo]),
     "wgpuBufferGetMappedRange": (c_void_p, [c_void_p, c_size_t, c_size_t]),

@@ -4,12 +4,13 @@ The library comes in the wheel of wgpu-py, whose Python layer is not imported.
 """
 
 import contextlib
+import copy
 import ctypes
 import importlib.util
 import os
 import sys
+import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from ctypes import POINTER, c_float, c_size_t, c_uint32, c_uint64, c_void_p, pointer
 from functools import cache
@@ -29,6 +30,10 @@ _STYPE_INSTANCE_EXTRAS = 0x00030004
 # Vulkan, Metal and D3D12. Starting OpenGL takes most of a second.
 _BACKENDS = 0b1101
 _NO_RUNTIME_CHECKS = 0
+# The library's own wait cannot be interrupted, and on Metal never ends if the system killed the work.
+# So a wait polls, with pauses of this share of its time so far.
+_PAUSE_SHARE = 0.005
+_LONGEST_PAUSE_SECONDS = 0.02
 _InstanceExtras = h.struct(
     "InstanceExtras",
     chain=h.Chain,
@@ -50,7 +55,6 @@ _FUNCTIONS: Mapping[str, h.Signature] = {
         c_void_p,
         [c_void_p, POINTER(h.ShaderModuleDescriptor), c_uint64],
     ),
-    "wgpuQueueSubmitForIndex": (c_uint64, [c_void_p, c_size_t, POINTER(c_void_p)]),
     "wgpuQueueGetTimestampPeriod": (c_float, [c_void_p]),
     "wgpuDevicePoll": (c_uint32, None),
 }
@@ -100,11 +104,11 @@ class _Adapter(CAdapter):
 
 
 class Recording(Encoded):
-    """An encoder, and once that is finished, its command buffer as the one item of `finished`."""
+    """The pieces are encoders, and `finished` has the command buffers of those that are finished."""
 
-    def __init__(self, raw: Reference, commands: Commands) -> None:
+    def __init__(self, raw: Sequence[Reference], pieces: Sequence[Commands]) -> None:
         self.raw = raw
-        self.commands = commands
+        self.pieces = pieces
         self.finished: list[int] = []
 
 
@@ -125,28 +129,30 @@ class WgpuNative(CDriver):
         self._postponed: list[weakref.ref[Recording]] = []
         super().__init__(adapter, [adapter.codes[name] for name in features], limits)
 
-    def encode(self, commands: Commands) -> Recording:
-        return Recording(self._record(commands), commands)
+    def _encode(self, pieces: Sequence[Commands]) -> Recording:
+        return Recording([self._record(piece) for piece in pieces], pieces)
 
     def _run(self, encoder: Reference) -> None:
-        self.submit([Recording(encoder, Commands())])
+        self._submit([Recording([encoder], [])])
 
     def seal(self, encoded: Any, preserved: Sequence[GPUBuffer]) -> None:
         try:
             self._finish(encoded)
         except DeviceError:
-            self.library.wgpuCommandBufferRelease(encoded.finished.pop())
+            self._release(encoded)
             raise
-        twin = Recording(encoded.raw, encoded.commands)
-        twin.finished = encoded.finished
-        self._sealed[weakref.ref(encoded, self._unwanted.append)] = twin, preserved
+        self._sealed[weakref.ref(encoded, self._unwanted.append)] = copy.copy(encoded), preserved
 
     def _finish(self, recording: Recording) -> None:
-        if not recording.finished:
-            _call_into(recording.finished, self.library.wgpuCommandEncoderFinish, recording.raw, None)
+        for encoder in recording.raw[len(recording.finished) :]:
+            _call_into(recording.finished, self.library.wgpuCommandEncoderFinish, encoder, None)
         self._check()
 
-    def submit(self, encoded: Sequence[Any]) -> None:
+    def _release(self, recording: Recording) -> None:
+        while recording.finished:
+            self.library.wgpuCommandBufferRelease(recording.finished.pop())
+
+    def _submit(self, encoded: Sequence[Any]) -> None:
         # A second submit would abort the process, so from here on they are not swept, come what may.
         for recording in encoded:
             self._sealed.pop(weakref.ref(recording), None)
@@ -160,16 +166,12 @@ class WgpuNative(CDriver):
             raise
         finally:
             for recording in encoded:
-                if recording.finished:
-                    self.library.wgpuCommandBufferRelease(recording.finished.pop())
+                self._release(recording)
 
     def _finish_and_submit(self, recordings: Sequence[Recording]) -> None:
         for recording in recordings:
             self._finish(recording)
-        self._require_device()
-        buffers = (c_void_p * len(recordings))(*[recording.finished[0] for recording in recordings])
-        submit = self.library.wgpuQueueSubmitForIndex
-        _call_into(self._submissions, submit, self.queue, len(recordings), buffers)
+        self._submit_finished([recording.finished for recording in recordings])
 
     def _require_device(self) -> None:
         """A submit to a lost device aborts the process, where a write of nothing raises."""
@@ -185,8 +187,8 @@ class WgpuNative(CDriver):
             except DeviceError:
                 self._postponed.append(self._unwanted.pop())
                 continue
-            save = self.encode(Commands([(buffer, 0, copy, 0, copy.size) for buffer, copy in copies]))
-            restore = self.encode(Commands([(copy, 0, buffer, 0, copy.size) for buffer, copy in copies]))
+            save = self.encode(Commands([(buffer, 0, spare, 0, spare.size) for buffer, spare in copies]))
+            restore = self.encode(Commands([(spare, 0, buffer, 0, spare.size) for buffer, spare in copies]))
             for buffer in _mapped(recording):
                 # Submitting a mapped buffer aborts the process. Unmapping one twice only fails.
                 with contextlib.suppress(DeviceError):
@@ -209,22 +211,20 @@ class WgpuNative(CDriver):
     def _poll(self) -> None:
         self.library.wgpuDevicePoll(self.device, 0, None)
 
-    def _sleep(self, request: MapRequest) -> None:
-        if request.submission:
-            self.library.wgpuDevicePoll(self.device, 1, pointer(c_uint64(request.submission)))
-        if not request.answer.args:
-            self.library.wgpuDevicePoll(self.device, 1, None)
+    def _sleep(self, request: MapRequest, waited: float) -> None:
+        time.sleep(min(waited * _PAUSE_SHARE, _LONGEST_PAUSE_SECONDS))
+        self._poll()
 
     def _tick(self) -> float:
         return float(self.library.wgpuQueueGetTimestampPeriod(self.queue))
 
 
-def _call_into(results: list[int] | deque[int], function: Callable[..., int], *arguments: object) -> None:
+def _call_into(results: list[int], function: Callable[..., int], *arguments: object) -> None:
     """Appends what a C function returns. No bytecode runs in between, so no Ctrl-C can lose it."""
     results.extend(starmap(function, [arguments]))
 
 
 def _mapped(recording: Recording) -> set[GPUBuffer]:
-    copies = [*recording.commands.before, *recording.commands.after]
+    copies = [each for piece in recording.pieces for each in (*piece.before, *piece.after)]
     buffers = {buffer for source, _, target, _, _ in copies for buffer in (source, target)}
     return {buffer for buffer in buffers if buffer.mapping and buffer.mapping.active}

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -28,10 +30,11 @@ from etwgpu.runtime.gpu.driver import (
     Layout,
     Pipeline,
     Usage,
-    explain,
+    submits,
 )
 
 H = TypeVar("H", bound=Handle)
+_CALIBRATION_SECONDS = 0.1
 
 
 def adapters() -> list[Adapter]:
@@ -66,14 +69,6 @@ class _Adapter(Adapter):
         return WgpuPy(gpu)
 
 
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    try:
-        yield
-    except wgpu.GPUError as error:
-        raise explain(str(error), isinstance(error, wgpu.GPUOutOfMemoryError)) from None
-
-
 class WgpuPy(Driver):
     """Commands are only noted until their submit, since wgpu-native does not free those it has finished."""
 
@@ -86,6 +81,13 @@ class WgpuPy(Driver):
         self._handles = weakref.WeakSet[Handle]()
         super().__init__()
 
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except wgpu.GPUError as error:
+            raise self._explain(str(error), isinstance(error, wgpu.GPUOutOfMemoryError)) from None
+
     def _own(self, handle: H) -> H:
         self._handles.add(handle)
         return handle
@@ -96,11 +98,11 @@ class WgpuPy(Driver):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(kept))
 
     def _buffer(self, size: int, usage: Usage) -> GPUBuffer:
-        with _explained():
+        with self._explained():
             return self._own(GPUBuffer(self.gpu.create_buffer(size=size, usage=int(usage)), size, usage))
 
-    def write(self, buffer: GPUBuffer, offset: int, data: NDArray[Any]) -> None:
-        with _explained():
+    def _write(self, buffer: GPUBuffer, offset: int, data: NDArray[Any]) -> None:
+        with self._explained():
             self.gpu.queue.write_buffer(buffer.raw, offset, data)
 
     def layout(self, writes: Sequence[bool], has_params: bool) -> Layout:
@@ -111,12 +113,12 @@ class WgpuPy(Driver):
             {"binding": i, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": {"type": kind}}
             for i, kind in enumerate(kinds)
         ]
-        with _explained():
+        with self._explained():
             group = self.gpu.create_bind_group_layout(entries=entries)
             return self._own(Layout((group, self.gpu.create_pipeline_layout(bind_group_layouts=[group]))))
 
     def pipeline(self, shader: Shader, layout: Layout) -> Pipeline:
-        with _explained():
+        with self._explained():
             stage = {"module": self.gpu.create_shader_module(code=shader.source), "entry_point": "main"}
             raw = self.gpu.create_compute_pipeline(layout=layout.raw[1], compute=stage)
         return self._own(Pipeline(raw, layout))
@@ -126,11 +128,11 @@ class WgpuPy(Driver):
             {"binding": i, "resource": {"buffer": buffer.raw, "offset": offset, "size": size}}
             for i, (buffer, offset, size) in enumerate(bindings)
         ]
-        with _explained():
+        with self._explained():
             return self._own(BindGroup(self.gpu.create_bind_group(layout=layout.raw[0], entries=entries)))
 
-    def encode(self, commands: Commands) -> Encoded:
-        return Encoded(commands)
+    def _encode(self, pieces: Sequence[Commands]) -> Encoded:
+        return Encoded(pieces)
 
     def seal(self, encoded: Encoded, preserved: Sequence[GPUBuffer]) -> None:
         pass
@@ -138,21 +140,31 @@ class WgpuPy(Driver):
     def sweep(self) -> None:
         pass
 
-    def submit(self, encoded: Sequence[Encoded]) -> None:
-        with _explained():
-            encoder = self.gpu.create_command_encoder()
-            for part in encoded:
-                _record(encoder, part.raw)
-            self._submit(encoder)
+    def _submit(self, encoded: Sequence[Encoded]) -> None:
+        with self._explained():
+            encoders = []
+            for pieces in submits(each.raw for each in encoded):
+                encoders.append(self.gpu.create_command_encoder())
+                for piece in pieces:
+                    _record(encoders[-1], piece)
+            before = self._submission
+            try:
+                for encoder in encoders:
+                    self._run(encoder)
+            except KeyboardInterrupt:
+                if done := self._submission - before:
+                    for encoder in encoders[done:]:
+                        self._run(encoder)
+                raise
 
-    def _submit(self, encoder: wgpu.GPUCommandEncoder) -> None:
+    def _run(self, encoder: wgpu.GPUCommandEncoder) -> None:
         self._require_device()
         self.gpu.queue.submit([encoder.finish()])
         self._submission += 1
 
     def _require_device(self) -> None:
         """On a lost device a submit aborts the process and a wait never ends, where a write raises."""
-        self.write(self.zeros, 0, np.zeros(4, np.uint8))
+        self._write(self.zeros, 0, np.zeros(4, np.uint8))
 
     @property
     def submission(self) -> int:
@@ -160,7 +172,7 @@ class WgpuPy(Driver):
 
     def map(self, buffer: GPUBuffer) -> None:
         mode = wgpu.MapMode.READ if buffer.usage is Usage.DOWNLOAD else wgpu.MapMode.WRITE
-        with _explained():
+        with self._explained():
             buffer.mapping = buffer.raw.map_async(mode)
 
     def wait(self, buffer: GPUBuffer) -> None:
@@ -168,7 +180,7 @@ class WgpuPy(Driver):
         try:
             buffer.mapping.sync_wait()
         except RuntimeError as error:
-            raise explain(str(error)) from None
+            raise self._explain(str(error)) from None
 
     def put(self, buffer: GPUBuffer, offset: int, data: Bytes) -> None:
         buffer.raw.write_mapped(data, offset)
@@ -178,11 +190,11 @@ class WgpuPy(Driver):
         out[:] = np.frombuffer(mapped, np.uint8, out.size)
 
     def unmap(self, buffer: GPUBuffer) -> None:
-        with _explained():
+        with self._explained():
             buffer.raw.unmap()
 
-    def _stamp(self, launches: Sequence[Launch], stamps: GPUBuffer) -> float:
-        with _explained():
+    def _stamp(self, launches: Sequence[Launch], stamps: GPUBuffer) -> None:
+        with self._explained():
             queries = self.gpu.create_query_set(type="timestamp", count=2 * len(launches))
             encoder = self.gpu.create_command_encoder()
             for i, launch in enumerate(launches):
@@ -190,20 +202,40 @@ class WgpuPy(Driver):
                     query_set=queries, beginning_of_pass_write_index=2 * i, end_of_pass_write_index=2 * i + 1
                 )
                 _compute(encoder.begin_compute_pass(timestamp_writes=writes), [launch])
+            self._run(encoder)
+            self.drain()
+            encoder = self.gpu.create_command_encoder()
             encoder.resolve_query_set(queries, 0, 2 * len(launches), stamps.raw, 0)
-            self._submit(encoder)
-        return 1.0
+            self._run(encoder)
+
+    def _tick(self) -> float:
+        return self._measured_tick
+
+    @cached_property
+    def _measured_tick(self) -> float:
+        """wgpu-py does not tell it, so two timestamps are compared with the host's clock."""
+        pipeline, group, _, _ = self._count
+
+        def moment() -> tuple[int, int]:
+            return time.perf_counter_ns(), int(self._stamps([(pipeline, group, 0, 0)])[0, 0])
+
+        # The first takes longer to reach the GPU.
+        moment()
+        host_start, start = moment()
+        time.sleep(_CALIBRATION_SECONDS)
+        host_end, end = moment()
+        return (host_end - host_start) / (end - start) if end > start else 0.0
 
 
 def _record(encoder: wgpu.GPUCommandEncoder, commands: Commands) -> None:
+    for buffer in commands.clears:
+        encoder.clear_buffer(buffer.raw)
     for source, start, target, at, size in commands.before:
         encoder.copy_buffer_to_buffer(source.raw, start, target.raw, at, size)
     if commands.launches:
         _compute(encoder.begin_compute_pass(), commands.launches)
     for source, start, target, at, size in commands.after:
         encoder.copy_buffer_to_buffer(source.raw, start, target.raw, at, size)
-    for buffer in commands.clears:
-        encoder.clear_buffer(buffer.raw)
 
 
 def _compute(compute: wgpu.GPUComputePassEncoder, launches: Sequence[Launch]) -> None:

@@ -59,7 +59,7 @@ def _race(
     inputs = _inputs(graph)
     first = None
     previous = None
-    best: dict[str, tuple[float, int]] = {}
+    times: dict[str, dict[int, float]] = {problem: {} for problem in problems}
     for n in range(max(problems.values())):
         choices = tuple((problem, n) for problem, count in problems.items() if n < count)
         trial = GraphRunner(graph, store, replace(options, choices=choices), target)
@@ -70,9 +70,7 @@ def _race(
             if first is not None and all(_agrees(a, b, graph.precision) for a, b in zip(results, first)):
                 for problem, seconds in _times(trial, inputs).items():
                     if n < problems.get(problem, 0):
-                        best[problem] = min(
-                            best.get(problem, (np.inf, 0)), (seconds * (1 if n else MARGIN), n)
-                        )
+                        times[problem][n] = seconds
         except Error as error:
             if n == 0:
                 logging.getLogger("etwgpu").warning(f"Nothing is tuned, since made-up inputs fail: {error}")
@@ -82,7 +80,11 @@ def _race(
             if previous:
                 previous.close()
             previous = trial
-    return {problem: best.get(problem, (0, 0))[1] for problem in problems}
+    return {problem: _winner(own) for problem, own in times.items() if own.get(0) != np.inf}
+
+
+def _winner(times: dict[int, float]) -> int:
+    return min(times, key=lambda n: times[n] * (1 if n else MARGIN), default=0)
 
 
 def _times(trial: GraphRunner, inputs: list[Any]) -> dict[str, float]:
@@ -90,7 +92,8 @@ def _times(trial: GraphRunner, inputs: list[Any]) -> dict[str, float]:
     trial.exercise(inputs, 0 if trial.target.software else WARM_UP_SECONDS)
     for timings in zip(*(trial.profile(inputs) for _ in range(CALLS))):
         problems = timings[0].dispatch.problem.split("\n")
-        took = statistics.median(timing.seconds for timing in timings)
+        # A clock that reads zero says nothing.
+        took = statistics.median([timing.seconds for timing in timings if timing.seconds > 0] or [np.inf])
         for problem in problems:
             seconds[problem] += took / len(problems)
     return seconds

@@ -81,7 +81,7 @@ class Pending:
     @property
     def decides_state(self) -> bool:
         """Whether the call changes a state, and may yet turn out to have failed."""
-        return bool(self._player.plan.faults) and self._player.writes_state
+        return self._player.can_fault and self._player.writes_state
 
     def result(self) -> list[Result]:
         """Waits for the call."""
@@ -90,10 +90,14 @@ class Pending:
             if self._transfer is not None:
                 transfer, self._transfer = self._transfer, None
                 self._failure = Error("This call was interrupted. Start it again.")
-                transfer.receive(self.downloads)
+                try:
+                    transfer.receive(self.downloads)
+                except DeviceError as error:
+                    self._failure = error
+                    raise
                 player.recycle(transfer)
                 plan = player.plan
-                message = fault_message(plan, self.downloads[0], self._symbols) if plan.faults else ""
+                message = fault_message(plan, self.downloads[0], self._symbols) if player.can_fault else ""
                 self._failure = InputError(message) if message else None
                 self.downloads = []
         if self._failure:
@@ -123,8 +127,7 @@ class Player:
         for i in self._private:
             self._buffers[i] = driver.buffer(0 if i in self._growing else self._most[i])
         status = [self._buffers[i] for i in self._private if plan.buffers[i].kind == "status"]
-        # A call with no status still reads something, so that there is something to wait for.
-        self._status = status[0] if status else driver.zeros
+        self._status: list[Span] = [(buffer, STATUS_BYTES) for buffer in status if plan.faults]
         self._clear: list[Copy] = [(driver.zeros, 0, buffer, 0, STATUS_BYTES) for buffer in status]
         # Steps with equal bindings share a bind group.
         self._groups: dict[tuple[tuple[int, ...], Layout, tuple[sym.Size, ...]], BindGroup] = {}
@@ -134,6 +137,7 @@ class Player:
         self._sized: tuple[Mapping[str, int], int] | None = None
         self._values: list[int] = []
         self._launches: list[Launch] = []
+        self._cuts: Sequence[int] = ()
         # At the live sizes: the shape of each output, and by its position the bytes of each tensor.
         self._shapes: list[tuple[int, ...]] = []
         self._output_spans: dict[int, list[Span]] = {}
@@ -149,6 +153,10 @@ class Player:
         self._undoable = any(plan.undo)
         # The stage that the latest call has reached, and the driver's submission just before it.
         self._reached: tuple[int, int] | None = None
+
+    @property
+    def can_fault(self) -> bool:
+        return bool(self._status)
 
     @property
     def writes_state(self) -> bool:
@@ -224,7 +232,7 @@ class Player:
             self.counters.dispatches += len(self._launches)
             uploads, incoming = self._inputs(inputs) if number == 0 else ([], [])
             uploads += self._sizes
-            work = Commands(self._clear if number == 0 else (), self._launches)
+            work = Commands(self._clear if number == 0 else (), self._launches, cuts=self._cuts)
             if timings is not None:
                 self._send(symbols, uploads, [], Commands(work.before), Commands(incoming), None).result()
                 self._reached = (number, self._driver.submission)
@@ -266,20 +274,17 @@ class Player:
 
         The caller adds an array for each of `downloads` to those of the result.
         """
-        reads_status = bool(self.plan.faults) or not downloads
-        if reads_status:
-            downloads = [(self._status, STATUS_BYTES), *downloads]
         # An interrupted call must not leave a state half changed, so then it takes a single submit.
         transfer = self._idle.pop() if self._idle else Transfer(self.device, divisible=not self._states)
         self._latest = transfer
-        transfer.arrange(uploads, downloads, work)
+        transfer.arrange(uploads, [*self._status, *downloads], work)
         if stage is not None:
             self._reached = (stage, self._driver.submission)
         transfer.send(uploads, extra)
         transfer.encode_ahead(self._states if repeatable else None)
         self.counters.submits += 1
         pending = Pending(self, symbols, transfer)
-        if reads_status:
+        if self._status:
             pending.downloads.append(np.empty(STATUS_BYTES, np.uint8))
         return pending
 
@@ -390,6 +395,7 @@ class Player:
             self._sizes = [(self._params, self._sizing.params(values))]
         self._values = values
         self._launches = self._launches_of(number, undo=False)
+        self._cuts = stage.cuts(values, self.device.speed)
         if stage.readback is None:
             self._size_outputs()
         if symbols:
@@ -444,11 +450,13 @@ class Player:
 
     def _time(self, stage: Submit, symbols: Mapping[str, int]) -> list[Timing]:
         live = [step for step, row, _ in stage.steps if self._values[row] > 0]
+        pieces = Commands(launches=self._launches, cuts=self._cuts).pieces()
+        times = [seconds for piece in pieces for seconds in self._driver.time(piece.launches)]
         return [
             Timing(
                 step,
                 seconds,
                 *(sym.evaluate(size, symbols) for size in (step.groups, step.flops, step.traffic)),
             )
-            for step, seconds in zip(live, self._driver.time(self._launches), strict=True)
+            for step, seconds in zip(live, times, strict=True)
         ]

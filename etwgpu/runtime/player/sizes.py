@@ -1,6 +1,7 @@
 """Everything in a Plan that depends on the live sizes, worked out in one pass over a table."""
 
 import array
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -13,10 +14,14 @@ from etwgpu.ir.size_table import SizeTable, evaluator
 from etwgpu.ir.sym import Size, Sym
 from etwgpu.plan.plan import Dispatch, Plan, Port, Readback
 from etwgpu.runtime.gpu.driver import Bytes
+from etwgpu.runtime.gpu.speed import Speed
 
 MAX_GROUPS = 65535
 # WebGPU binds a uniform at multiples of 256 bytes.
 SLICE_WORDS = 64
+# macOS ends a submit after a few hundred ms, and Windows after 2 s. A submit has this much work at the
+# device's ceilings, of which a poor kernel reaches a tenth.
+SUBMIT_SECONDS = 0.025
 
 
 class Outgrown(Exception):
@@ -30,7 +35,7 @@ class Outgrown(Exception):
 
 @dataclass
 class Submit:
-    """The steps of one submit, and the conditions that can first be tested before it."""
+    """The steps up to a readback, and the conditions that can first be tested before them."""
 
     # Each dispatch, with the row of its workgroup count and the byte offset of its parameters.
     steps: list[tuple[Dispatch, int, int]] = field(default_factory=list)
@@ -38,6 +43,28 @@ class Submit:
     checks: list[tuple[int, int]] = field(default_factory=list)
     guards: list[int] = field(default_factory=list)
     readback: Readback | None = None
+    # For each step, the rows of its workgroup count, its arithmetic and its traffic.
+    work: list[tuple[int, int, int]] = field(default_factory=list)
+    # Layers repeat, so these are few.
+    kinds_of_work: Counter[tuple[int, int, int]] = field(default_factory=Counter)
+
+    def cuts(self, values: Sequence[int], speed: Speed) -> Sequence[int]:
+        """Where a new submit starts, among the steps that run at these sizes."""
+        seconds = {
+            (groups, flops, traffic): speed.seconds(values[flops], values[traffic])
+            for groups, flops, traffic in self.kinds_of_work
+            if values[groups] > 0
+        }
+        if sum(each * self.kinds_of_work[kind] for kind, each in seconds.items()) <= SUBMIT_SECONDS:
+            return ()
+        cuts = []
+        planned = 0.0
+        for position, each in enumerate(seconds[kind] for kind in self.work if kind in seconds):
+            if planned and planned + each > SUBMIT_SECONDS:
+                cuts.append(position)
+                planned = 0.0
+            planned += each
+        return cuts
 
 
 class Sizing:
@@ -63,6 +90,9 @@ class Sizing:
                 self.stages.append(Submit())
             else:
                 self.stages[-1].steps.append(placed(step))
+                work = (table.add(step.groups), table.add(step.flops), table.add(step.traffic))
+                self.stages[-1].work.append(work)
+                self.stages[-1].kinds_of_work[work] += 1
         for stage, undo in zip(self.stages, plan.undo):
             stage.undo = list(map(placed, undo))
 

@@ -4,6 +4,7 @@ import mmap
 import time
 from collections.abc import Sequence
 
+from etwgpu.runtime.gpu import tally
 from etwgpu.runtime.gpu.device import Device
 from etwgpu.runtime.gpu.driver import Bytes, Commands, Copy, Encoded, GPUBuffer, Usage
 
@@ -29,10 +30,7 @@ def roomy(nbytes: int) -> int:
 
 def _parts(commands: Commands) -> list[Commands]:
     """The same work in pieces, so that the GPU starts on one while the next is encoded."""
-    before, launches, after, _ = commands
-    starts = range(0, max(len(launches) - PART // 2, 1), PART)
-    middle = [Commands(before if start == 0 else (), launches[start : start + PART]) for start in starts[:-1]]
-    return [*middle, Commands(() if middle else before, launches[starts[-1] :], after)]
+    return commands.pieces(range(PART, len(commands.launches) - PART // 2, PART))
 
 
 class _Lane:
@@ -102,6 +100,8 @@ class Transfer:
         # The next call's commands, if it is like the last.
         self._ahead: Encoded | None = None
         self._sealed = False
+        # What the receipt must add up to. It is the last of the downloads.
+        self._total = 0
         self._sent_at = 0.0
         self._seconds = 0.0
         self._host_bound = False
@@ -109,8 +109,8 @@ class Transfer:
     def arrange(self, uploads: Sequence[Piece], downloads: Sequence[Span], work: Commands) -> None:
         """Gets ready to `send` this work."""
         self._up.arrange([(buffer, data.size) for buffer, data in uploads])
-        self._down.arrange(downloads)
-        commands = Commands([*self._up.copies, *work.before], work.launches, self._down.copies)
+        self._down.arrange([*downloads, (self._driver.tally, tally.NBYTES)])
+        commands = Commands([*self._up.copies, *work.before], work.launches, self._down.copies, (), work.cuts)
         if not self._sent_at or commands == self._commands:
             self._streak += 1
         else:
@@ -138,7 +138,7 @@ class Transfer:
         self._ahead = None
         self._sealed = False
         if extra.before:
-            encoded.insert(0, driver.encode(Commands(extra.before)))
+            encoded.insert(0, driver.encode_copies(extra.before))
         up.wait()
         for (buffer, offset), (_, data) in zip(up.places, uploads, strict=True):
             driver.put(buffer, offset, data)
@@ -147,8 +147,8 @@ class Transfer:
             driver.submit(encoded)
             encoded = [driver.encode(part)]
         if extra.after:
-            encoded.append(driver.encode(Commands(extra.after)))
-        driver.submit(encoded)
+            encoded.append(driver.encode_copies(extra.after, down.places[-1]))
+        self._total = driver.submit(encoded)
         self._sent_at = time.perf_counter()
         down.map()
         up.map()
@@ -174,6 +174,8 @@ class Transfer:
         done = time.perf_counter()
         self._seconds = done - self._sent_at
         self._host_bound = done - began < (LONG_WAIT_SECONDS if self._host_bound else SHORT_WAIT_SECONDS)
-        for (buffer, offset), out in zip(self._down.places, downloads, strict=True):
+        *places, receipt = self._down.places
+        self._driver.check(*receipt, self._total)
+        for (buffer, offset), out in zip(places, downloads, strict=True):
             self._driver.get(buffer, offset, out)
         self._down.unmap()

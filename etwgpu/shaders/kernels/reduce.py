@@ -18,15 +18,13 @@ from etwgpu.shaders.wgsl.teams import Teams, power_of_two
 
 # A short fixed row is unrolled, so that later passes find its elements in registers.
 MAX_UNROLLED = 4
-# About the number of threads that keep a large GPU busy.
-BUSY = 1 << 17
 
 
-def _teams(rows: int, chunks: int, across: bool) -> Teams:
-    wanted = max(min(chunks, BUSY / max(rows, 1)), chunks / 1024)
+def _teams(busy_threads: int, rows: int, chunks: int, across: bool) -> Teams:
+    wanted = max(min(chunks, busy_threads / max(rows, 1)), chunks / 1024)
     if not across:
         size = power_of_two(max(wanted, chunks / MAX_UNROLLED, min(chunks, 8)), 256)
-        return Teams(max(size, 64 if rows * size < BUSY else 256), size)
+        return Teams(max(size, 64 if rows * size < busy_threads else 256), size)
     size = power_of_two(wanted, 256 // power_of_two(min(rows, 4096 / chunks if chunks > 512 else 8), 8))
     return Teams(256, size, 256 // size)
 
@@ -41,7 +39,7 @@ def reduce_kernels(root: Reduce, job: Job) -> list[Kernel]:
     across = order[-1] in kept
     lanes = 1 if across else lanes_of(length)
     chunks = length // lanes
-    teams = _teams(sym.typical(rows), max(sym.typical(chunks), 1), across)
+    teams = _teams(job.target.busy_threads, sym.typical(rows), max(sym.typical(chunks), 1), across)
     steps = sym.ceil_div(chunks, teams.size)
     module = Module(job.target, teams.threads, teams.groups(rows))
     code = Code(module)

@@ -8,6 +8,7 @@ from etwgpu.ir.dtype import DType
 from etwgpu.ir.expr import Expr, Index
 from etwgpu.ir.promotion import BOOL, F32, I32, I64, U32, widened
 from etwgpu.ir.sym import Size
+from etwgpu.shaders.wgsl import fences
 from etwgpu.shaders.wgsl.module import Module
 from etwgpu.shaders.wgsl.scalars import C64, literal, register, suffix
 from etwgpu.shaders.wgsl.statements import Statements
@@ -256,6 +257,9 @@ class Code(Statements):
     def _arithmetic(self, node: Expr) -> str:
         args = self._operands(node)
         dtype = widened(node.args[0].dtype)
+        for n, operand in enumerate(node.args):
+            if dtype is F32 and fences.is_fenced(operand, node):
+                args[n] = self.call("settled_f32", args[n])
         if dtype is F32 and node.op in ("sub", "div", "quotient") and args[0] == args[1]:
             # Compilers take these for 0 and 1, even where the answer is NaN.
             args[1] = self.call("settled_f32", args[1])

@@ -3,7 +3,7 @@
 from typing import Literal, TypeAlias
 
 from etwgpu.ir.dtype import DType
-from etwgpu.plan.target import MatrixShape, Target
+from etwgpu.plan.target import MatrixShape
 from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.routine import SHADER_F16, SUBGROUP_MATRIX, SUBGROUPS
 
@@ -11,17 +11,6 @@ from etwgpu.shaders.wgsl.routine import SHADER_F16, SUBGROUP_MATRIX, SUBGROUPS
 Side: TypeAlias = Literal["left", "right"]
 
 DTYPES = {"f16": DType.float16, "f32": DType.float32, "i8": DType.int8, "i32": DType.int32}
-
-
-def best_shape(target: Target, terms: str) -> MatrixShape | None:
-    """Of the device's products of such terms, the one with the widest sums, and then the largest."""
-    usable = [
-        shape
-        for shape in target.matrices
-        if shape.terms == terms and shape.sums in (("i32",) if terms == "i8" else ("f32", "f16"))
-        if shape.m % 8 == shape.n % 8 == shape.k % 8 == 0
-    ]
-    return max(usable, key=lambda s: (DTYPES[s.sums].itemsize, s.m * s.n * s.k), default=None)
 
 
 class Matrices:

@@ -20,7 +20,7 @@ export interface Signature {
 export interface LoadOptions {
   onProgress?: (loadedBytes: number, totalBytes: number) => void;
   /** By default, the best that the adapter can run. */
-  plan?: "fast" | "portable" | "software";
+  plan?: "large" | "fast" | "portable" | "software";
   /** Makes the model's random ops repeatable, from the load and from each `reset`. */
   seed?: number | bigint;
   /** Keep the weights in the browser's cache storage. The default is true. */

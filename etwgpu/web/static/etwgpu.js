@@ -528,8 +528,9 @@ async function chooseDevice(manifest, wanted) {
     const why = navigator.gpu ? "it finds no GPU that it can use" : isSecureContext ? "use a current Chrome, Edge, Firefox or Safari" : "open the page over https or from localhost";
     throw new Error(`WebGPU is not available in this browser: ${why}.`);
   }
-  const variant = manifest.plans.find(({ name, features, language, limits, fallback }) =>
+  const variant = manifest.plans.find(({ name, features, language, limits, subgroup, fallback }) =>
     (wanted ? name === wanted : !fallback || adapter.info.isFallbackAdapter) &&
+    (adapter.info.subgroupMinSize ?? 4) >= (subgroup ?? 0) &&
     features.every((feature) => adapter.features.has(feature)) &&
     language.every((feature) => navigator.gpu.wgslLanguageFeatures?.has(feature)) &&
     Object.entries(limits).every(([limit, least]) => adapter.limits[limit] >= least));

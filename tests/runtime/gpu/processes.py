@@ -43,13 +43,19 @@ def live_objects():
     undeclared("wgpuGenerateReport")(ctypes.c_void_p(get_device().adapter.instance), report)
     return sum(registry[1] for registry in report)
 """
+WGPU = {"ETWGPU_DRIVER": "wgpu", "ETWGPU_PUBLIC_API": "0"}
+DRIVERS = {
+    "wgpu": WGPU,
+    "public API": WGPU | {"ETWGPU_PUBLIC_API": "1"},
+    "dawn": {"ETWGPU_DRIVER": "dawn", "ETWGPU_PUBLIC_API": "0"},
+}
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork, signals or /proc")
 
 
-def in_a_process(script, **env):
-    """What these tests guard against would abort or hang the test run. None unsets a variable."""
+def run_process(script, **env):
+    """None unsets a variable."""
     environment = os.environ | {"ETWGPU_CACHE": "off"} | env
-    done = subprocess.run(
+    return subprocess.run(
         [sys.executable, "-c", PRELUDE + textwrap.dedent(script)],
         cwd=Path(__file__).parents[3],
         env={name: value for name, value in environment.items() if value is not None},
@@ -57,5 +63,10 @@ def in_a_process(script, **env):
         text=True,
         timeout=120,
     )
+
+
+def in_a_process(script, **env):
+    """What these tests guard against would abort or hang the test run."""
+    done = run_process(script, **env)
     assert done.returncode == 0 and "Exception ignored" not in done.stderr, done.stderr[-3000:]
     return done

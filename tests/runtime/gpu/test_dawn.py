@@ -60,6 +60,8 @@ def test_a_later_process_takes_its_shaders_from_the_cache_unless_that_is_damaged
     from etwgpu.runtime.gpu.dawn_cache import ShaderCache
     stored, store = [], ShaderCache._store
     ShaderCache._store = lambda self, *blob: (stored.append(blob), store(self, *blob))[1]
+    get_device()
+    stored.clear()
     works(load(plans.chain(2)))
     print(len(stored))
     """
@@ -69,8 +71,8 @@ def test_a_later_process_takes_its_shaders_from_the_cache_unless_that_is_damaged
 
     cold = blobs_made()
     assert cold > 0 and blobs_made() == 0
-    (entry,) = (tmp_path / "shaders").iterdir()
-    entry.write_bytes(entry.read_bytes()[:-9])
+    for entry in (tmp_path / "shaders").iterdir():
+        entry.write_bytes(entry.read_bytes()[:-9])
     assert blobs_made() == cold
 
 

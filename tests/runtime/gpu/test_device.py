@@ -10,22 +10,7 @@ from etwgpu.runtime.gpu.device import Device, adapters, get_device
 from etwgpu.runtime.gpu.discovery import why_slow
 from tests.drivers import did_not_run
 from tests.runtime.gpu.headers import check_structs
-from tests.runtime.gpu.processes import in_a_process, linux_only
-
-WGPU = {"ETWGPU_DRIVER": "wgpu", "ETWGPU_PUBLIC_API": "0"}
-DRIVERS = {
-    "wgpu": WGPU,
-    "public API": WGPU | {"ETWGPU_PUBLIC_API": "1"},
-    "dawn": {"ETWGPU_DRIVER": "dawn", "ETWGPU_PUBLIC_API": "0"},
-}
-
-
-@pytest.fixture(params=DRIVERS)
-def driver(request):
-    """The environment that selects each driver."""
-    if request.param == "dawn":
-        request.getfixturevalue("dawn_device")
-    return DRIVERS[request.param]
+from tests.runtime.gpu.processes import WGPU, in_a_process, linux_only
 
 
 @pytest.fixture(params=["wgpu", "dawn"])
@@ -282,5 +267,37 @@ def test_a_call_that_was_encoded_ahead_in_vain_is_freed(driver):
 
     transfers.SEAL_SECONDS = 1e9
     assert objects(True) == objects(False) == objects(True) > 0
+    """
+    in_a_process(script, **driver)
+
+
+@linux_only
+def test_ctrl_c_ends_a_wait_for_the_gpu(driver):
+    """The interrupt must find the result still missing, so the work doubles until it does."""
+    script = """
+    import signal
+    from etwgpu.runtime.gpu import speed
+    from etwgpu.runtime.gpu.driver import Commands, Usage
+    driver = get_device().driver
+    pipeline = get_device().compile(speed.MULTIPLY, False).result()
+    buffers = [driver.buffer(64 * speed.GROUP_BYTES) for _ in range(2)]
+    group = driver.group(pipeline.layout, [(buffer, 0, buffer.size) for buffer in buffers])
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+
+    def is_interrupted_early(count):
+        staging = driver.buffer(16, Usage.DOWNLOAD)
+        driver.run(Commands((), [(pipeline, group, 64, 1)] * count, [(buffers[1], 0, staging, 0, 16)]))
+        driver.map(staging)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.03)
+            driver.wait(staging)
+            signal.pause()
+        except KeyboardInterrupt:
+            if "public" in driver.name:
+                return staging.raw.map_state != "mapped"
+            return not staging.mapping.answer.args
+
+    assert any(is_interrupted_early(2**n) for n in range(14))
+    works(load(plans.chain(2)))
     """
     in_a_process(script, **driver)

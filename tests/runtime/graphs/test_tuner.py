@@ -1,14 +1,17 @@
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 
 from etwgpu.ir.dtype import DType
 from etwgpu.runtime.graphs import tuner
+from etwgpu.runtime.graphs.runner import GraphRunner
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernels.matmul import accumulators, tiles
 
 GOOD, OTHER = tiles.Tile(32, 32, 16, unroll=False), tiles.Tile(16, 32, 16, unroll=False)
+TIMES = tuner._times
 
 
 class Summing(torch.nn.Linear):
@@ -72,3 +75,18 @@ def test_a_wrong_candidate_cannot_win(race, monkeypatch):
 
     monkeypatch.setitem(accumulators.ACCUMULATORS, DType.float32, Doubling)
     assert race(GOOD, OTHER) == ({GOOD}, 1)
+
+
+@pytest.mark.parametrize("silent", [GOOD, OTHER])
+def test_a_time_of_zero_never_wins_and_never_loses(race, monkeypatch, silent):
+    """`race` gives each trial a time of its own, so this takes the real ones."""
+    monkeypatch.setattr(tuner, "_times", TIMES)
+    profile, trials = GraphRunner.profile, []
+
+    def by_a_faulty_clock(runner, inputs):
+        trials.append(runner)
+        is_silent = [GOOD, OTHER][len(set(trials)) - 1] == silent
+        return [replace(timing, seconds=0.0 if is_silent else 1.0) for timing in profile(runner, inputs)]
+
+    monkeypatch.setattr(GraphRunner, "profile", by_a_faulty_clock)
+    assert race(GOOD, OTHER)[0] == {GOOD}

@@ -10,7 +10,8 @@ from etwgpu.ir.dtype import DType
 from etwgpu.plan.plan import Buffer, Plan
 from etwgpu.runtime.gpu import c_driver
 from etwgpu.runtime.gpu.device import Device, adapters, get_device
-from etwgpu.runtime.player import transfers
+from etwgpu.runtime.gpu.speed import Speed
+from etwgpu.runtime.player import sizes, transfers
 from etwgpu.runtime.player.player import Player
 from etwgpu.runtime.player.sizes import Outgrown
 from etwgpu.runtime.player.weights import WeightStore
@@ -277,3 +278,16 @@ def test_a_long_plan_at_a_new_size_runs_each_step_once(device, length):
     player = Player(plans.chain(length), store_of(device))
     for n in (5, 5, 5, 70, 3):
         np.testing.assert_array_equal(call(player, np.arange(n, dtype="f"))[0], np.arange(n) + length)
+
+
+def test_submits_are_cut_by_the_work_at_the_live_sizes(device, monkeypatch):
+    monkeypatch.setattr(device, "speed", Speed(1, flops_per_second=1000 / sizes.SUBMIT_SECONDS))
+    player = Player(plans.chain(12), store_of(device))
+    for n, submits in [(80, 1), (300, 4), (2000, 12), (3, 1)]:
+        for start in range(8):
+            x = np.arange(start, start + n, dtype="f")
+            pending = player.start([x], {"n": n})
+            np.testing.assert_array_equal(pending.result()[0], x + 12)
+        before = device.driver.submission
+        call(player, x)
+        assert device.driver.submission - before == submits

@@ -3,13 +3,13 @@
 from etwgpu.ir import sym
 from etwgpu.ir.primitives import Attention
 from etwgpu.ir.sym import Size
+from etwgpu.plan.target import best_shape
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Kernel
 from etwgpu.shaders.kernels.attention import matrix_blocks, operands
 from etwgpu.shaders.kernels.attention.decode import MAX_QUERIES, decode_kernels
 from etwgpu.shaders.kernels.attention.on_matrices import on_matrices
 from etwgpu.shaders.kernels.attention.prefill import prefill
-from etwgpu.shaders.wgsl.matrices import best_shape
 
 
 def attention_kernels(root: Attention, job: Job) -> list[Kernel]:
@@ -25,7 +25,7 @@ def attention_kernels(root: Attention, job: Job) -> list[Kernel]:
 
 
 def _for_many_queries(root: Attention, job: Job, when: Size) -> Kernel:
-    shape = best_shape(job.target, "f16")
+    shape = best_shape(job.target.matrices, "f16")
     # Scores need float32: the softmax turns their absolute error into a relative one.
     if job.context.half and shape and shape.sums == "f32":
         heads = int(root.q.shape[-1]), int(root.shape[-1])

@@ -23,8 +23,7 @@ from etwgpu.shaders.wgsl.teams import Teams, power_of_two
 MAX_QUERIES = 2
 # Up to this many keys, counted for each head, a second kernel takes longer than it saves.
 FEW_KEYS = 32 << 10
-# The workgroups that fill a large GPU, and the fewest keys that are worth one.
-BUSY = 256
+# The fewest keys that are worth a workgroup.
 MIN_PIECE = 128
 MAX_SPLITS = 32
 
@@ -65,7 +64,8 @@ def decode_kernels(root: Attention, job: Job, when: Size) -> list[Kernel]:
     if is_small == 1:
         return kernels
     when *= 1 - is_small
-    splits = sym.clamp(sym.min(BUSY * heads // sym.max(queries, 1), keys // MIN_PIECE), 1, MAX_SPLITS)
+    busy_groups = job.target.busy_threads // 512
+    splits = sym.clamp(sym.min(busy_groups * heads // sym.max(queries, 1), keys // MIN_PIECE), 1, MAX_SPLITS)
     if splits == 1:
         return [*kernels, _decode(root, job, heads, 1, None, when)]
     # For each piece: the vectors of its totals, and one with its maximum and its sum.

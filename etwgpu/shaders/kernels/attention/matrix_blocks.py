@@ -63,7 +63,7 @@ class MatrixBlock:
         )
 
 
-# By queries, keys, down and across: the cycles of a step on an H200, as `cycles_of_all` takes them.
+# By queries, keys, down and across: the cycles of a step, as `cycles_of_all` takes them.
 _BLOCKS = {
     (128, 32, 8, 1): (1700, 1900),
     (80, 64, 5, 4): (2190, 2190),
@@ -87,6 +87,8 @@ def candidates(
         # The queries and the results take about a step.
         steps = -(-keys // block.keys) + 1
         alone, share = blocks[block]
-        return cycles_of_all(batches * -(-queries // block.queries), resident, steps * alone, steps * share)
+        groups = batches * -(-queries // block.queries)
+        return cycles_of_all(target, groups, resident, steps * alone, steps * share)
 
-    return sorted((block for block in blocks if block.fits(target, depth, width)), key=cycles)
+    fitting = (block for block in blocks if block.fits(target, depth, width))
+    return sorted(fitting, key=lambda block: (not target.suits(block.queries * width), cycles(block)))

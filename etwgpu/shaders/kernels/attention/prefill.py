@@ -9,7 +9,6 @@ from etwgpu.ir.sym import Size
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Kernel
 from etwgpu.shaders.kernels.attention import operands
-from etwgpu.shaders.kernels.matmul.tiles import CORES
 from etwgpu.shaders.wgsl.module import Module
 from etwgpu.shaders.wgsl.teams import Teams
 
@@ -38,7 +37,7 @@ class Block:
         )
 
 
-# Each with its measured time for a query on an H200, relative to the others.
+# Each with its time for a query, relative to the others.
 _BLOCKS = {
     Block(6, 16, 8): 1.0,
     Block(4, 16, 8): 1.0,
@@ -58,10 +57,10 @@ def _blocks(job: Job, batches: int, queries: int, depth: int, width: int) -> lis
     found = [block for block in large if fits(block)] or [block for block in _SMALL if fits(block)]
 
     def cost(block: Block) -> float:
-        rounds = math.ceil(batches * math.ceil(queries / block.queries) / CORES)
+        rounds = math.ceil(batches * math.ceil(queries / block.queries) / job.target.cores)
         return rounds * block.queries * _BLOCKS.get(block, 4 / block.queries**0.5)
 
-    return sorted(found, key=cost)
+    return sorted(found, key=lambda block: (not job.target.suits(block.queries * 4 * width), cost(block)))
 
 
 def prefill(root: Attention, job: Job, when: Size) -> Kernel:

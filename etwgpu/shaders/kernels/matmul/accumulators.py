@@ -185,10 +185,11 @@ class PackedBytes(ThreadSums):
 
     def _multiply(self, a: Fragment, b: Fragment) -> None:
         self.code.module.extensions.add(PACKED_DOT)
+        dot = self.code.module.library_function("dot_bytes")
         self._name_columns(b)
         for i, k, row in self._each_row(a):
             for j in range(self.tile.tn // 4):
-                dots = ", ".join(f"dot4I8Packed({row}, column{4 * j + n}_{k})" for n in range(4))
+                dots = ", ".join(f"{dot}({row}, column{4 * j + n}_{k})" for n in range(4))
                 self.code.line(f"total{i}_{j} += vec4i({dots});")
 
 

@@ -9,14 +9,14 @@ from etwgpu.ir.dtype import DType
 from etwgpu.ir.primitives import Matmul
 from etwgpu.ir.promotion import F32
 from etwgpu.ir.tensor import variables
-from etwgpu.plan.target import MatrixShape
+from etwgpu.plan.target import MatrixShape, best_shape
 from etwgpu.shaders.job import Job
 from etwgpu.shaders.kernel import Kernel
 from etwgpu.shaders.kernels.matmul import dequantize, gemv, matrix_tiles, row_ranges, tiles
 from etwgpu.shaders.kernels.matmul.loaders import operands_of
 from etwgpu.shaders.kernels.matmul.scaled_sums import shares_scales
 from etwgpu.shaders.kernels.matmul.tiled import tiled_kernels
-from etwgpu.shaders.wgsl.matrices import DTYPES, best_shape
+from etwgpu.shaders.wgsl.matrices import DTYPES
 
 
 def matmul_kernels(root: Matmul, job: Job) -> list[Kernel]:
@@ -61,12 +61,12 @@ def _term_type(root: Matmul, job: Job) -> DType:
 def _matrix_units(root: Matmul, job: Job) -> tuple[MatrixShape, int] | None:
     """A tile's `shape` and `group`, if the units keep the precision that was asked for."""
     if root.a.dtype is not DType.int8:
-        shape = best_shape(job.target, "f16")
+        shape = best_shape(job.target.matrices, "f16")
         if shape is None or root.dtype is not F32:
             return None
         is_exact = root.a.dtype is root.b.dtype is DType.float16 and shape.sums == "f32"
         return (shape, 0) if job.context.half or is_exact else None
-    shape = best_shape(job.target, "i8")
+    shape = best_shape(job.target.matrices, "i8")
     if shape is None:
         return None
     if root.b.dtype is DType.int8:

@@ -28,8 +28,6 @@ MAX_ROWS = 4
 # How many rows a workgroup may take, and up to how many that beats a tile.
 ROWS_TOGETHER = (4, 8)
 MAX_ROWS_TOGETHER = 16
-# About as many threads as a large GPU runs at once.
-_RESIDENT = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -100,7 +98,7 @@ def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
     if job.target.swiftshader:
         # Teams need barriers, so only a very long sum is shared out.
         return [GemvConfig(Teams(64, power_of_two(chunks / 8192, 64)), widths[0], min(run, 8))]
-    wanted = min(chunks / max(8 // run, 1), _RESIDENT * widths[0] / max(lines, 1))
+    wanted = min(chunks / max(8 // run, 1), job.target.busy_threads * widths[0] / max(lines, 1))
     wanted = min(max(wanted, 32), 128) if k_major else min(wanted, 64)
     size = power_of_two(max(min(wanted, chunks), chunks / 16384), 256)
     if not k_major:
@@ -112,10 +110,11 @@ def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
         if n <= threads and (runs == 1 or (n * runs <= chunks and width * runs * products <= 16))
     ]
     # Where columns are plenty, smaller teams with two loads under way overlap memory and arithmetic best.
-    if run > 8 and lines * products >= 16384 and 32 <= size <= chunks // 2:
+    if run > 8 and lines * products >= job.target.busy_threads // 8 and 32 <= size <= chunks // 2:
         configs = list(dict.fromkeys([GemvConfig(Teams(256, size // 2), widths[0], run, True, 2), *configs]))
-    # A small product is all latency. On an H100, teams of two columns take a fifth less time for it.
-    if run == 32 and lines * products <= 4096 and 32 <= chunks <= 64 and 2 // products in widths:
+    # A small product is all latency, which teams of two columns shorten.
+    is_small = lines * products <= job.target.busy_threads // 32
+    if run == 32 and is_small and 32 <= chunks <= 64 and 2 // products in widths:
         configs = list(dict.fromkeys([GemvConfig(Teams(256, 32), 2 // products, run, True), *configs]))
     return configs
 

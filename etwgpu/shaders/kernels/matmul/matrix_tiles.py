@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from etwgpu.ir.dtype import DType
 from etwgpu.plan.target import MatrixShape, Target
-from etwgpu.shaders.kernels.matmul.tiles import CORES, MAX_THREADS, SPLITS, Product
+from etwgpu.shaders.kernels.matmul.tiles import MAX_THREADS, SPLITS, Product, moderate_first
 from etwgpu.shaders.wgsl.matrices import DTYPES
 
 
@@ -88,16 +88,16 @@ def stage_vectors(side: int, terms: int, per_vector: int, k_major: bool) -> int:
     return lines * (length // per_vector | 1)
 
 
-def cycles_of_all(groups: int, resident: int, alone: float, share: float) -> float:
+def cycles_of_all(target: Target, groups: int, resident: int, alone: float, share: float) -> float:
     """The time of workgroups, each of which takes `alone` cycles by itself, and fills a core for `share`."""
-    per_core = -(-groups // CORES)
+    per_core = -(-groups // target.cores)
     return math.hypot(-(-per_core // resident) * alone, per_core * share)
 
 
 class Costs(NamedTuple):
-    """Cycles, fitted to the products of eight networks on an H200, in float16 and int8."""
+    """A core's cycles, in float16 and int8 alike."""
 
-    # How many workgroups a core runs at once. NVIDIA's Vulkan driver gives them 48 KiB between them.
+    # How many workgroups a core runs at once, with 48 KiB between them.
     resident: int
     # See `cycles_of_all`.
     step_alone: float
@@ -129,13 +129,14 @@ _MOST_HALF_SUMS = 64 * 64
 _UNPACK = 0.25
 
 
-def _cycles(product: Product, tile: MatrixTile, costs: Costs) -> float:
+def _cycles(target: Target, product: Product, tile: MatrixTile, costs: Costs) -> float:
     groups = product.batch * -(-product.m // tile.m) * -(-product.n // tile.n) * tile.split_k
     steps = -(-product.words // (tile.k * tile.split_k))
     unpack = _UNPACK * tile.n * tile.k if product.packed else 0
     alone = steps * costs.step_alone + costs.finish_alone
     share = steps * (costs.step_share + unpack) + costs.finish_share
-    return cycles_of_all(groups, costs.resident, alone, share) + 4000 + product.cycles_to_sum(tile.split_k)
+    second = product.cycles_to_sum(target, tile.split_k)
+    return cycles_of_all(target, groups, costs.resident, alone, share) + 4000 + second
 
 
 @cache
@@ -162,4 +163,5 @@ def candidates(
         return {replace(tile, split_k=-(-product.words // 2**15) or 1): 1.0 for tile in tiles}
     splits = [split_k for split_k in SPLITS if split_k <= product.most_splits(split_k_bytes)]
     split = {replace(tile, split_k=split_k): costs for tile, costs in tiles.items() for split_k in splits}
-    return {tile: _cycles(product, tile, costs) for tile, costs in split.items()}
+    cycles = {tile: _cycles(target, product, tile, costs) for tile, costs in split.items()}
+    return moderate_first(target, cycles)

@@ -1,12 +1,24 @@
 """How a matrix product is cut into tiles, and which cut is fastest for a size."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 from etwgpu.plan.target import Target
 
 MAX_THREADS = 256
+
+
+class Sides(Protocol):
+    @property
+    def m(self) -> int: ...
+
+    @property
+    def n(self) -> int: ...
+
+
+T = TypeVar("T", bound=Sides)
 
 
 @dataclass(frozen=True)
@@ -91,7 +103,7 @@ class Tile:
 
 
 class Costs(NamedTuple):
-    """Cycles, fitted to the products of seven networks on an H200."""
+    """A core's cycles, in each of which it can take 128 multiply-adds. See "Kernel choice" in the docs."""
 
     # The time of the multiply-adds, over that at the GPU's peak.
     slowness: float
@@ -125,7 +137,6 @@ _HALVES = {
 _SOFTWARE = Tile(32, 32, 16, unroll=False)
 # SwiftShader takes several times as long over a shader with a barrier.
 _SWIFTSHADER = Tile(32, 32, 4, staged=False)
-CORES = 132
 SPLITS = (1, 2, 3, 4, 6, 8, 12, 16)
 
 
@@ -145,16 +156,20 @@ class Product:
     def words(self) -> int:
         return -(-self.k * self.itemsize // 4)
 
-    def cycles(self, tile: Tile, costs: Costs) -> float:
-        """A model of the time on a large GPU."""
+    def cycles(self, target: Target, tile: Tile, costs: Costs) -> float:
+        """A model of the time."""
         groups = self.batch * -(-self.m // tile.m) * -(-self.n // tile.n) * tile.split_k
         steps = -(-self.words // (tile.k * tile.split_k))
         each = tile.m * tile.n * (steps * tile.k / 128 * costs.slowness + costs.finish)
-        return -(-groups // CORES) * each + (steps + 15) * costs.wait + self.cycles_to_sum(tile.split_k)
+        waits = (steps + 15) * costs.wait
+        return -(-groups // target.cores) * each + waits + self.cycles_to_sum(target, tile.split_k)
 
-    def cycles_to_sum(self, split_k: int) -> float:
-        """Of the second dispatch."""
-        return 5000 + self.batch * self.m * self.n * (split_k + 2) / 800 if split_k > 1 else 0
+    def cycles_to_sum(self, target: Target, split_k: int) -> float:
+        """Of the second dispatch. The partial sums come half as fast again as from memory."""
+        if split_k == 1:
+            return 0
+        bytes_a_cycle = 1.5 * 256 * target.cores / target.flops_per_byte
+        return 5000 + 4 * self.batch * self.m * self.n * (split_k + 2) / bytes_a_cycle
 
     def most_splits(self, split_k_bytes: int) -> int:
         result_bytes = max(4 * self.batch * self.m * self.n, 1)
@@ -181,4 +196,14 @@ def candidates(target: Target, split_k_bytes: int, product: Product) -> dict[Til
         return {replace(tile, split_k=-(-product.words // longest) or 1): 1.0}
     most = product.most_splits(split_k_bytes)
     fitting = _tiles(target, product.itemsize == 2)
-    return {tile: product.cycles(tile, costs) for tile, costs in fitting if tile.split_k <= most}
+    cycles = {tile: product.cycles(target, tile, costs) for tile, costs in fitting if tile.split_k <= most}
+    return moderate_first(target, cycles)
+
+
+def moderate_first(target: Target, cycles: Mapping[T, float]) -> dict[T, float]:
+    """Gives the tiles that do not suit the device a time at which no route takes them, but tuning may."""
+    best = min((time for tile, time in cycles.items() if target.suits(tile.m * tile.n)), default=0)
+    return {
+        tile: time if target.suits(tile.m * tile.n) else max(time, 1.25 * best)
+        for tile, time in cycles.items()
+    }

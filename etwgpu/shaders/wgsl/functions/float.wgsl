@@ -1,5 +1,6 @@
-// The only way to write infinity or NaN: WGSL rejects them in constant expressions.
-fn bits(word: u32) -> f32 { return bitcast<f32>(word); }
+// The only way to write infinity or NaN. WGSL rejects them in constant expressions, and fast-math folds
+// away whatever it knows to use one.
+fn bits(word: u32) -> f32 { return bitcast<f32>(word * unit); }
 
 fn infinity() -> f32 { return bits(0x7f800000u); }
 

@@ -60,3 +60,6 @@ fn le_bool(a: bool, b: bool) -> bool { return !a | b; }
 fn nibble_i32(word: i32, shift: i32) -> i32 { return ((word >> u32(shift)) & 15) - 8; }
 
 fn field_i32(word: i32, shift: i32, width: i32) -> i32 { return (word >> u32(shift)) & ((1 << u32(width)) - 1); }
+
+// For Metal, naga declares a variable for each operand of the builtin, and twice for one that is used twice.
+fn dot_bytes(a: u32, b: u32) -> i32 { return dot4I8Packed(a, b); }
