@@ -7,11 +7,13 @@ import subprocess
 import sys
 
 import pytest
+import tokenizers
+import transformers
 
 import etwgpu
 from etwgpu import cli
 from etwgpu.llm.tokenizer import Tokenizer
-from tests.language_models import letters, random_model, saved
+from tests.language_models import TEMPLATE, letters, random_model, saved
 
 WITHOUT_TORCH = """
 import sys
@@ -82,15 +84,19 @@ def test_a_chat_template_runs_in_a_sandbox(template, message, tmp_path):
         Tokenizer(str(tmp_path)).render([{"role": "user", "content": "Hi"}])
 
 
-def test_piped_text_and_arguments_are_utf8_under_an_ascii_locale(chatty, tmp_path):
-    tokenizer = letters()
+def test_piped_text_and_arguments_are_utf8_under_an_ascii_locale(tmp_path):
+    vocabulary = {letter: n for n, letter in enumerate("Oùça? éñßλж漢<>u")}
+    inner = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, []))
+    inner.decoder = tokenizers.decoders.Fuse()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATE)
     model = random_model("llama", num_hidden_layers=1, vocab_size=len(tokenizer), max_position_embeddings=64)
     folder = tmp_path / "modèle"
-    with etwgpu.LanguageModel(saved(model, tmp_path / "source"), context=60) as loaded:
+    with etwgpu.LanguageModel(saved(model, tmp_path / "source", tokenizer), context=60) as loaded:
         loaded.save(folder)
         expected = "".join(loaded.generate("Où ça?", max_tokens=8))
+    assert not expected.isascii()
     ascii_only = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
-    command = [sys.executable, "-m", "etwgpu", "generate", folder, "--max-tokens", "8"]
+    command = [sys.executable, "-m", "etwgpu", "generate", "--max-tokens", "8", folder]
     for arguments, piped in (["Où ça?"], ""), ([], "\ufeffOù ça?\r\n"):
         done = subprocess.run(
             [*command, *arguments], input=piped.encode(), env=ascii_only, capture_output=True

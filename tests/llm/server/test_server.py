@@ -71,7 +71,7 @@ BAD_OPTIONS = [
     ({"messages": [{"role": "user"}]}, "no content"),
     (
         {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "a.png"}}]}]},
-        "content",
+        "must be a data URL",
     ),
     ({"messages": [{"role": "user", "content": "x" * CONTEXT}]}, f"context holds {CONTEXT}"),
     ({"messages": [{"role": "user", "content": "x" * 3_000_000}]}, f"context holds {CONTEXT}"),

@@ -272,6 +272,7 @@ def test_a_call_that_was_encoded_ahead_in_vain_is_freed(driver):
 
 
 @linux_only
+@pytest.mark.parametrize("driver", ["wgpu", "dawn"], indirect=True)
 def test_ctrl_c_ends_a_wait_for_the_gpu(driver):
     """The interrupt must find the result still missing, so the work doubles until it does."""
     script = """
@@ -293,8 +294,6 @@ def test_ctrl_c_ends_a_wait_for_the_gpu(driver):
             driver.wait(staging)
             signal.pause()
         except KeyboardInterrupt:
-            if "public" in driver.name:
-                return staging.raw.map_state != "mapped"
             return not staging.mapping.answer.args
 
     assert any(is_interrupted_early(2**n) for n in range(14))

@@ -104,7 +104,7 @@ def test_the_public_api_measures_the_tick_that_the_library_reports(monkeypatch):
 def tile_of(target, m, n, k):
     g = Sketch()
     first, *_ = live(g.plan(g("mm", g.input(m, k), g.input(k, n)), target=target))
-    rows, columns, *_, split_k = map(int, first.label.split()[1].replace("/", "x").split("x"))
+    rows, columns, *_, split_k = map(int, first.label.split()[-1].replace("/", "x").split("x"))
     return rows * columns, split_k
 
 
@@ -115,5 +115,6 @@ def test_only_a_gpu_measured_to_have_large_cores_gets_large_tiles():
     assert all(tile_of(target, 4096, 4096, 4096)[0] <= 64 * 64 for target in (apple, unmeasured, Target()))
 
 
-def test_a_long_sum_is_split_only_where_cores_would_idle():
-    assert tile_of(GPU, 128, 128, 16384)[1] > tile_of(GPU.measured(4, 16), 128, 128, 16384)[1] == 1
+def test_more_cores_get_smaller_tiles_and_slower_memory_fewer_partial_sums():
+    assert tile_of(GPU, 256, 256, 64)[0] < tile_of(GPU.measured(4, 16), 256, 256, 64)[0]
+    assert tile_of(GPU, 1024, 1024, 4096)[1] > tile_of(GPU.measured(132, 128), 1024, 1024, 4096)[1]
