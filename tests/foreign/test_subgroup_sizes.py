@@ -1,4 +1,7 @@
-"""Lavapipe's subgroups are as wide as its vectors, which a variable sets. The other tests have 8 lanes."""
+"""Lavapipe's subgroups are as wide as its vectors, which a variable sets. The other tests have 8 lanes.
+
+With 32, its shuffles stay within 16 lanes, which the self-test must find. Most GPUs have the real thing.
+"""
 
 import os
 import subprocess
@@ -31,7 +34,7 @@ def environment(lanes):
 
 @pytest.mark.parametrize("lanes", [4, 16, 32])
 def test_the_size_is_found_and_the_kernels_that_shuffle_are_right(lanes, dawn_device):
-    in_a_process(WITH_SHUFFLES.format(lanes=lanes), **environment(lanes))
+    in_a_process(WITH_SHUFFLES.format(lanes=min(lanes, 16)), **environment(lanes))
 
 
 @pytest.mark.slow

@@ -93,6 +93,9 @@ def _describe(library: h.Library, instance: int, raw: int) -> Adapter:
     adapter = _Adapter.describe(library, instance, raw, h.FEATURES)
     if "subgroup" in adapter.features and library.wgpuAdapterHasFeature(raw, dawn_h.FEATURE_MATRICES):
         shapes = _matrix_shapes(library, raw)
+        if adapter.software:
+            # Lavapipe lists its matrices at any width of its vectors, and crashes on them at all but one.
+            shapes = [shape for shape in shapes if shape.lanes == shape.m]
         has_f16 = "shader-f16" in adapter.features
         adapter.matrices = tuple(shape for shape in shapes if has_f16 or shape.terms != "f16")
     return adapter
