@@ -24,7 +24,7 @@ MAX_MAPS = 48
 MAX_CODE = 4000
 # A small Map that many kernels read, such as RoPE's angles, adds its latency to each of them.
 MANY_READERS = 8
-TABLE = 4096
+TABLE = 1 << 14
 
 _FREE = frozenset({"read", "const", "size", "after"})
 _CHEAP = frozenset(

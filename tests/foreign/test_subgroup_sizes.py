@@ -41,7 +41,8 @@ def test_the_size_is_found_and_the_kernels_that_shuffle_are_right(lanes, dawn_de
 @pytest.mark.parametrize("lanes", [4, 16, 32])
 def test_all_op_tests(lanes, dawn_device):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "", "tests/ops"]
-    variables = os.environ | environment(lanes)
+    # At these sizes lavapipe has no matrix units, and their tests are skipped.
+    variables = os.environ | environment(lanes) | {"ETWGPU_TEST_ALL": "0"}
     done = subprocess.run(
         command, cwd=Path(__file__).parents[2], env=variables, capture_output=True, text=True
     )

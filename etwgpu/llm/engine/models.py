@@ -2,6 +2,7 @@
 
 import abc
 import itertools
+import math
 import weakref
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
@@ -241,7 +242,10 @@ class PagedModel(Model):
         context, _, sequences, _, chunk = self.limits
         count = sym.symbol("sequences", 2, sequences, _USUAL_BATCH) if len(step.sequences) > 1 else 1
         length = sym.symbol("length", LEAST_CHUNK, chunk, layout.USUAL_CHUNK) if step.length > 1 else 1
-        keys = sym.symbol("keys", min(KEY_BUCKET, context), context, layout.USUAL_KEYS)
+        # Kernels that know this factor load whole vectors, and check no edge.
+        unit = math.gcd(KEY_BUCKET, context)
+        least = min(KEY_BUCKET, context)
+        keys = unit * sym.symbol("keys", least // unit, context // unit, layout.USUAL_KEYS // unit)
         kinds = [TensorType(DType.int64, (count, size)) for size in (length, length, keys, 2)]
         graph = _graph_of(self.program, layout.STEP + _SUFFIXES[step.kind])
         return graphs.model_step(self.board, self._with_own_states(graph), 0, kinds)

@@ -109,12 +109,12 @@ def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
         for threads, n, width, runs in itertools.product((256, 128), sizes, widths, (1, 2, 4))
         if n <= threads and (runs == 1 or (n * runs <= chunks and width * runs * products <= 16))
     ]
-    # Where columns are plenty, smaller teams with two loads under way overlap memory and arithmetic best.
+    # Where columns are plenty, many small workgroups overlap memory and arithmetic best.
     if run > 8 and lines * products >= job.target.busy_threads // 8 and 32 <= size <= chunks // 2:
-        configs = list(dict.fromkeys([GemvConfig(Teams(256, size // 2), widths[0], run, True, 2), *configs]))
+        configs = list(dict.fromkeys([GemvConfig(Teams(128, size // 2), widths[0], run, True), *configs]))
     # A small product is all latency, which teams of two columns shorten.
     is_small = lines * products <= job.target.busy_threads // 32
-    if run == 32 and is_small and 32 <= chunks <= 64 and 2 // products in widths:
+    if run == 32 and is_small and 32 <= chunks <= 128 and 2 // products in widths:
         configs = list(dict.fromkeys([GemvConfig(Teams(256, 32), 2 // products, run, True), *configs]))
     return configs
 
