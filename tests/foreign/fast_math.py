@@ -79,8 +79,8 @@ class FastMath(driver.Driver):
 
     _write = put
 
-    def get(self, buffer, offset, out):
-        out[:] = buffer.raw[offset : offset + out.size]
+    def view(self, buffer):
+        return buffer.raw
 
     def layout(self, writes, has_params):
         return driver.Layout(None)

@@ -2,12 +2,10 @@
 
 import abc
 import ctypes
-import os
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from ctypes import c_size_t, c_uint32, c_void_p, pointer
 from dataclasses import dataclass
 from functools import lru_cache
@@ -21,6 +19,7 @@ from numpy.typing import NDArray
 from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Shader
 from etwgpu.runtime.gpu import webgpu_h as h
+from etwgpu.runtime.gpu.copying import copy_bytes
 from etwgpu.runtime.gpu.driver import (
     LOST,
     Adapter,
@@ -40,14 +39,10 @@ from etwgpu.runtime.gpu.driver import (
 
 # Waking from a sleep in the graphics driver can cost more than a small model takes to run.
 SPIN_SECONDS = 0.02
-# One core cannot fill the bus. Below this many bytes, waking another costs more than it saves.
-BYTES_PER_THREAD = 1 << 20
-COPY_THREADS = min((os.cpu_count() or 1) // 2, 8)
 
 # ctypes makes a class for each length of an array, so one long enough for all stands in.
 _AnyBytes = ctypes.c_char * (1 << 40)
 _NO_OFFSETS = c_size_t(0)
-_copiers = ThreadPoolExecutor(max(COPY_THREADS, 1), "etwgpu-copy")
 
 
 class Reference(c_void_p):
@@ -325,11 +320,12 @@ class CDriver(Driver):
 
     def put(self, buffer: GPUBuffer, offset: int, data: Bytes) -> None:
         address = self.library.wgpuBufferGetMappedRange(buffer.raw, offset, data.size + -data.size % 4)
-        _copy(self._mapped(address, data.size), data, buffer)
+        copy_bytes(self._mapped(address, data.size), data, buffer)
 
-    def get(self, buffer: GPUBuffer, offset: int, out: Bytes) -> None:
-        address = self.library.wgpuBufferGetConstMappedRange(buffer.raw, offset, out.size + -out.size % 4)
-        _copy(out, self._mapped(address, out.size), buffer)
+    def view(self, buffer: GPUBuffer) -> Bytes:
+        return self._mapped(
+            self.library.wgpuBufferGetConstMappedRange(buffer.raw, 0, buffer.size), buffer.size
+        )
 
     def _mapped(self, address: int | None, size: int) -> Bytes:
         if not address:
@@ -365,20 +361,3 @@ class CDriver(Driver):
 def _memory(address: int, size: int) -> Bytes:
     """An array over mapped memory. Making one takes longer than most copies, and addresses recur."""
     return np.frombuffer(memoryview(_AnyBytes.from_address(address)), np.uint8, size)
-
-
-def _copy(target: Bytes, source: Bytes, owner: GPUBuffer) -> None:
-    """`owner` keeps the mapped memory alive for threads that outlast a Ctrl-C."""
-    if source.size < 2 * BYTES_PER_THREAD or COPY_THREADS < 2:
-        target[:] = source
-        return
-    threads = min(source.size // BYTES_PER_THREAD, COPY_THREADS)
-    step = (source.size // threads | 4095) + 1
-
-    def part(start: int, owner: GPUBuffer) -> None:
-        target[start : start + step] = source[start : start + step]
-
-    others = [_copiers.submit(part, start, owner) for start in range(step, source.size, step)]
-    part(0, owner)
-    for other in others:
-        other.result()

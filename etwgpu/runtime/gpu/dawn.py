@@ -129,6 +129,7 @@ class Dawn(CDriver):
     def __init__(self, adapter: CAdapter, features: Sequence[str], limits: Mapping[str, int]) -> None:
         self._instance = c_void_p(adapter.instance)
         self._cffi = dawn_h.extension()
+        self.submits_whole = adapter.info["backend_type"] != "Metal"
         self._cache = ShaderCache(f"{dawn_h.VERSION} {adapter.info} {features} {limits}")
         # Compiling threads and the garbage collector call Dawn while another thread has the device.
         codes = [*(adapter.codes[name] for name in features), dawn_h.FEATURE_THREAD_SAFETY]

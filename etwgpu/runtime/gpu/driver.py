@@ -14,6 +14,7 @@ from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Shader
 from etwgpu.plan.target import MatrixShape
 from etwgpu.runtime.gpu import tally
+from etwgpu.runtime.gpu.copying import copy_bytes
 
 # The optional features that etwgpu can use.
 FEATURES = ("shader-f16", "subgroup", "timestamp-query")
@@ -74,8 +75,8 @@ class Encoded(Handle):
     """Commands that can be submitted once. `raw` lists their pieces, and each later piece starts a submit."""
 
     # What they add to the tally.
-    flag: int
-    passes: int
+    flag: int | None = None
+    passes = 0
 
 
 Bytes: TypeAlias = NDArray[np.uint8]
@@ -151,6 +152,9 @@ class Driver(abc.ABC):
     limits: Mapping[str, int]
     # Why the device takes no more work, once it does not.
     failure: str | None = None
+    # Whether a submit is one command buffer that cannot end halfway unreported. It then needs no flags,
+    # and is counted at its start, where the GPU does not have to wait for that.
+    submits_whole = False
 
     def __init__(self) -> None:
         self.zeros = self.buffer(16)
@@ -215,6 +219,8 @@ class Driver(abc.ABC):
 
         `receipt` is the place of one that was made just before, and will then cover these copies too.
         """
+        if self.submits_whole:
+            return self._encode([Commands(copies)])
         flag = next(self._flags_apart)
         copies = [*copies, (self._one, 0, self.tally, 4 * flag, 4)]
         if receipt:
@@ -222,17 +228,19 @@ class Driver(abc.ABC):
             copies.append((self._one, 0, buffer, offset + 4 * tally.BEHIND_RECEIPT, 4))
         encoded = self._encode([Commands(copies)])
         encoded.flag = flag
-        encoded.passes = 0
         return encoded
 
     def _encode_counted(self, pieces: Sequence[Commands]) -> Encoded:
         counted: list[Commands] = []
         for before, launches, after, clears, _ in pieces:
+            if self.submits_whole:
+                counted.append(Commands(before, [self._count, *launches], after, clears))
+                continue
             if not counted:
                 before = [*before, (self._one, 0, self.tally, 4 * tally.BEFORE_PASS, 4)]
             counted.append(Commands(before, [*launches, self._count], after, clears))
         encoded = self._encode(counted)
-        encoded.flag = tally.BEFORE_PASS
+        encoded.flag = None if self.submits_whole else tally.BEFORE_PASS
         encoded.passes = len(pieces)
         return encoded
 
@@ -279,13 +287,12 @@ class Driver(abc.ABC):
             self._write(self.tally, 0, words)
         self._is_counted = False
 
-    def check(self, buffer: GPUBuffer, offset: int, total: int) -> None:
-        """Raises unless the receipt in this mapped buffer shows that all work before it has run.
+    def check(self, view: Bytes, offset: int, total: int) -> None:
+        """Raises unless the receipt at this place shows that all work before it has run.
 
         Any weight or state may then be wrong, so the device is given up.
         """
-        self.get(buffer, offset, receipt := np.empty(tally.NBYTES, np.uint8))
-        if not tally.adds_up(receipt.data, total):
+        if (sum(tally.WORDS.unpack_from(view.data, offset)) - total) % 2**32:
             self.failure = _SKIPPED
             raise DeviceError(self.failure)
 
@@ -307,8 +314,8 @@ class Driver(abc.ABC):
         """Copies into a mapped buffer."""
 
     @abc.abstractmethod
-    def get(self, buffer: GPUBuffer, offset: int, out: Bytes) -> None:
-        """Copies out of a mapped buffer."""
+    def view(self, buffer: GPUBuffer) -> Bytes:
+        """All of a mapped download buffer, until it is unmapped or dropped."""
 
     @abc.abstractmethod
     def unmap(self, buffer: GPUBuffer) -> None: ...
@@ -340,8 +347,9 @@ class Driver(abc.ABC):
         total = self.submit([self.encode(Commands(after=[data, receipt]))])
         self.map(staging)
         self.wait(staging)
-        self.check(staging, 0, total)
-        self.get(staging, tally.NBYTES, out)
+        view = self.view(staging)
+        self.check(view, 0, total)
+        copy_bytes(out, view[tally.NBYTES :][: out.size], staging)
 
     def drain(self) -> None:
         """Waits for the work so far."""

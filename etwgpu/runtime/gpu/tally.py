@@ -29,7 +29,7 @@ fn main() {
     tally[3] = 0u;
     tally[4] = 0u;
 }"""
-_WORDS = struct.Struct("8I")
+WORDS = struct.Struct("8I")
 
 
 class Tally:
@@ -39,16 +39,11 @@ class Tally:
         self.total = total
         self.flags: set[int] = set()
 
-    def count(self, flag: int, passes: int) -> None:
+    def count(self, flag: int | None, passes: int) -> None:
         """Copies that set `flag`, and then passes."""
-        if flag not in self.flags:
+        if flag is not None and flag not in self.flags:
             self.flags.add(flag)
             self.total += 1
         if passes:
             self.flags.clear()
             self.total += passes
-
-
-def adds_up(receipt: memoryview, total: int) -> bool:
-    """Whether a copy of the words has that sum."""
-    return bool((sum(_WORDS.unpack(receipt)) - total) % 2**32 == 0)

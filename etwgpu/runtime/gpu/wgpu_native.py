@@ -4,7 +4,6 @@ The library comes in the wheel of wgpu-py, whose Python layer is not imported.
 """
 
 import contextlib
-import copy
 import ctypes
 import importlib.util
 import os
@@ -111,6 +110,12 @@ class Recording(Encoded):
         self.pieces = pieces
         self.finished: list[int] = []
 
+    def twin(self) -> "Recording":
+        """Another object with the same parts."""
+        twin = Recording(self.raw, self.pieces)
+        vars(twin).update(vars(self))
+        return twin
+
 
 class WgpuNative(CDriver):
     """This library frees a command buffer only when it is submitted; one that is dropped keeps all its
@@ -141,7 +146,7 @@ class WgpuNative(CDriver):
         except DeviceError:
             self._release(encoded)
             raise
-        self._sealed[weakref.ref(encoded, self._unwanted.append)] = copy.copy(encoded), preserved
+        self._sealed[weakref.ref(encoded, self._unwanted.append)] = encoded.twin(), preserved
 
     def _finish(self, recording: Recording) -> None:
         for encoder in recording.raw[len(recording.finished) :]:

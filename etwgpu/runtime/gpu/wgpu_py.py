@@ -185,9 +185,8 @@ class WgpuPy(Driver):
     def put(self, buffer: GPUBuffer, offset: int, data: Bytes) -> None:
         buffer.raw.write_mapped(data, offset)
 
-    def get(self, buffer: GPUBuffer, offset: int, out: Bytes) -> None:
-        mapped = buffer.raw.read_mapped(offset, out.size + -out.size % 4, copy=False)
-        out[:] = np.frombuffer(mapped, np.uint8, out.size)
+    def view(self, buffer: GPUBuffer) -> Bytes:
+        return np.frombuffer(buffer.raw.read_mapped(copy=False), np.uint8)
 
     def unmap(self, buffer: GPUBuffer) -> None:
         with self._explained():

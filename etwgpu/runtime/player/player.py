@@ -278,7 +278,7 @@ class Player:
         transfer = self._idle.pop() if self._idle else Transfer(self.device, divisible=not self._states)
         self._latest = transfer
         transfer.arrange(uploads, [*self._status, *downloads], work)
-        if stage is not None:
+        if stage is not None and self._undoable:
             self._reached = (stage, self._driver.submission)
         transfer.send(uploads, extra)
         transfer.encode_ahead(self._states if repeatable else None)
@@ -301,6 +301,8 @@ class Player:
 
     def _segments(self, data: Bytes) -> list[Bytes]:
         size = self.plan.segment_bytes
+        if 0 < data.size <= size:
+            return [data]
         return [data[start : start + size] for start in range(0, data.size, size)]
 
     def _inputs(self, inputs: Sequence[Argument]) -> tuple[list[Piece], list[Copy]]:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 
 from etwgpu.runtime.gpu import tally
+from etwgpu.runtime.gpu.copying import copy_bytes
 from etwgpu.runtime.gpu.device import Device
 from etwgpu.runtime.gpu.driver import Bytes, Commands, Copy, Encoded, GPUBuffer, Usage
 
@@ -174,8 +175,12 @@ class Transfer:
         done = time.perf_counter()
         self._seconds = done - self._sent_at
         self._host_bound = done - began < (LONG_WAIT_SECONDS if self._host_bound else SHORT_WAIT_SECONDS)
-        *places, receipt = self._down.places
-        self._driver.check(*receipt, self._total)
+        *places, (viewed, offset) = self._down.places
+        view = self._driver.view(viewed)
+        self._driver.check(view, offset, self._total)
         for (buffer, offset), out in zip(places, downloads, strict=True):
-            self._driver.get(buffer, offset, out)
+            if buffer is not viewed:
+                viewed = buffer
+                view = self._driver.view(buffer)
+            copy_bytes(out, view[offset : offset + out.size], buffer)
         self._down.unmap()

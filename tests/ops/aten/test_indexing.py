@@ -51,6 +51,27 @@ def test_repeated_indices_accumulate_or_the_last_wins(dtype, check):
     check(model, x, torch.randint(9, (3, 40)), values)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.uint8])
+def test_narrow_values_are_set_in_whole_words_or_one_by_one(dtype, check):
+    def model(x, rows, places, values):
+        return x.index_put((rows,), values), x.flatten().index_put((places,), values.flatten())
+
+    x, values = distinct(6, 8).to(dtype), (100 + distinct(2, 8)).to(dtype)
+    in_words = torch.arange(16) + 8
+    runs = [
+        (x, torch.tensor([5, 0]), in_words, values),
+        (x, torch.tensor([2, 2]), in_words + 1, values),
+        (x, torch.tensor([-1, 3]), in_words.flip(0), values),
+        (
+            x,
+            torch.tensor([1, 4]),
+            torch.tensor([0, 1, 2, 3, 44, 45, 46, 47, 8, 9, 10, 12, 3, 5, 6, 7]),
+            values,
+        ),
+    ]
+    check(model, *runs[0], runs=runs, exact=True)
+
+
 def test_thousands_of_threads_add_to_one_element(check):
     index = torch.randint(2, (3000,))
     check(lambda x, i: torch.zeros(2).index_add(0, i, x), integers(3000), index, exact=True)

@@ -8,7 +8,7 @@ from etwgpu.errors import FormatError, InputError
 from etwgpu.ir import sym
 from etwgpu.ir.dtype import DType
 from etwgpu.plan.plan import Buffer, Plan
-from etwgpu.runtime.gpu import c_driver
+from etwgpu.runtime.gpu import copying
 from etwgpu.runtime.gpu.device import Device, adapters, get_device
 from etwgpu.runtime.gpu.speed import Speed
 from etwgpu.runtime.player import sizes, transfers
@@ -77,7 +77,7 @@ def test_strided_and_read_only_inputs(device):
 
 
 def test_large_tensors_are_copied_by_several_threads(device, monkeypatch):
-    monkeypatch.setattr(c_driver, "COPY_THREADS", 3)
+    monkeypatch.setattr(copying, "COPY_THREADS", 3)
     x = np.arange(1_000_003, dtype="f")
     np.testing.assert_array_equal(call(Player(plans.chain(), store_of(device)), x)[0], x + 1)
 

@@ -103,7 +103,7 @@ class Tile:
 
 
 class Costs(NamedTuple):
-    """A core's cycles, in each of which it can take 128 multiply-adds. See "Kernel choice" in the docs."""
+    """A core's cycles, in each of which it can take 128 multiply-adds. They are fitted to measurements."""
 
     # The time of the multiply-adds, over that at the GPU's peak.
     slowness: float
