@@ -22,7 +22,7 @@ from etwgpu.runtime.gpu.driver import (
     Pipeline,
     Usage,
 )
-from etwgpu.runtime.player.loans import Loans
+from etwgpu.runtime.player import loans
 from etwgpu.runtime.player.sizes import MAX_GROUPS, Outgrown, Sizing, Submit, fault_message, grid
 from etwgpu.runtime.player.transfers import Piece, Span, Transfer, roomy
 from etwgpu.runtime.player.warmup import SHARED, prepare
@@ -141,7 +141,8 @@ class Player:
         # At the live sizes: the shape of each output, and by its position the bytes of each tensor.
         self._shapes: list[tuple[int, ...]] = []
         self._output_spans: dict[int, list[Span]] = {}
-        self._loans = Loans(driver)
+        self._has_large_output = False
+        self._loans = loans.Loans(driver)
         # The shapes of the last call that read its results.
         self._read_shapes: list[tuple[int, ...]] = []
         # The parameters go up with every call. That costs less than a write of their own when they change.
@@ -247,9 +248,9 @@ class Player:
             pending.result()
             symbols = {**symbols, stage.readback.symbol: int(word.view(np.int64)[0])}
         kept, outgoing = self._keep() if keep else ([], [])
-        lent, direct = self._lend() if read else ({}, [])
-        copied = [own for position, own in self._output_spans.items() if read and position not in lent]
-        spans = [span for own in copied for span in own]
+        lent, direct = self._lend() if read and self._has_large_output else ({}, [])
+        outputs = self._output_spans.items() if read else ()
+        spans = [span for position, own in outputs if position not in lent for span in own]
         extra = Commands(incoming, (), outgoing + direct)
         pending = self._send(symbols, uploads, spans, work, extra, playing, repeatable and playing == 0)
         # The GPU is at work by now.
@@ -274,6 +275,7 @@ class Player:
 
         The caller adds an array for each of `downloads` to those of the result.
         """
+        overlaps = self._latest is not None and self._latest not in self._idle
         # An interrupted call must not leave a state half changed, so then it takes a single submit.
         transfer = self._idle.pop() if self._idle else Transfer(self.device, divisible=not self._states)
         self._latest = transfer
@@ -281,7 +283,7 @@ class Player:
         if stage is not None and self._undoable:
             self._reached = (stage, self._driver.submission)
         transfer.send(uploads, extra)
-        transfer.encode_ahead(self._states if repeatable else None)
+        transfer.encode_ahead(self._states if repeatable else None, overlaps)
         self.counters.submits += 1
         pending = Pending(self, symbols, transfer)
         if self._status:
@@ -382,6 +384,8 @@ class Player:
                     for i, start in zip(out.buffers, range(0, nbytes, segment))
                 ]
             self._shapes.append(shape)
+        sizes = (nbytes for spans in self._output_spans.values() for _, nbytes in spans)
+        self._has_large_output = max(sizes, default=0) >= loans.LEAST_BYTES
 
     def _resize(self, symbols: Mapping[str, int], number: int) -> None:
         stage = self._sizing.stages[number]

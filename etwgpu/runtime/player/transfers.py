@@ -95,6 +95,7 @@ class Transfer:
         self._divisible = divisible
         self._up = _Lane(device, Usage.UPLOAD)
         self._down = _Lane(device, Usage.DOWNLOAD)
+        self._arranged: tuple[Sequence[Span], Sequence[Span], Commands] | None = None
         self._commands = Commands()
         # How many calls in a row have had these commands. New sizes begin at 0, and the first at 1.
         self._streak = 0
@@ -109,21 +110,21 @@ class Transfer:
 
     def arrange(self, uploads: Sequence[Piece], downloads: Sequence[Span], work: Commands) -> None:
         """Gets ready to `send` this work."""
-        self._up.arrange([(buffer, data.size) for buffer, data in uploads])
-        self._down.arrange([*downloads, (self._driver.tally, tally.NBYTES)])
-        commands = Commands([*self._up.copies, *work.before], work.launches, self._down.copies, (), work.cuts)
-        if not self._sent_at or commands == self._commands:
+        spans = [(buffer, data.size) for buffer, data in uploads]
+        if (spans, downloads, work) == self._arranged:
             self._streak += 1
-        else:
-            self._streak = 0
-            self._ahead = None
-        self._commands = commands
-        if self._sealed and self._ahead is None:
+            return
+        self._streak = 0 if self._arranged else 1
+        self._ahead = None
+        if self._sealed:
             self._sealed = False
             self._up = _Lane(self._device, Usage.UPLOAD)
             self._down = _Lane(self._device, Usage.DOWNLOAD)
             self._driver.sweep()
-            self.arrange(uploads, downloads, work)
+        self._up.arrange(spans)
+        self._down.arrange([*downloads, (self._driver.tally, tally.NBYTES)])
+        self._commands = work._replace(before=[*self._up.copies, *work.before], after=self._down.copies)
+        self._arranged = spans, downloads, work
 
     def send(self, uploads: Sequence[Piece], extra: Commands) -> None:
         """Submits the work, with the copies of `extra`, which differ at every call, around it."""
@@ -154,13 +155,14 @@ class Transfer:
         down.map()
         up.map()
 
-    def encode_ahead(self, preserved: Sequence[GPUBuffer] | None) -> None:
+    def encode_ahead(self, preserved: Sequence[GPUBuffer] | None, overlaps: bool) -> None:
         """Encodes the next call while the GPU runs this one, unless the sizes keep changing.
 
         `preserved` is given if the work may run once more between two calls: the states that it writes.
+        A call that `overlaps` another finds the GPU busy, and gains nothing by an early start.
         """
         if self._streak:
-            encode = self._driver.encode_whole if self._host_bound else self._driver.encode
+            encode = self._driver.encode_whole if self._host_bound or overlaps else self._driver.encode
             self._ahead = encode(self._commands)
             if preserved is not None and self._streak > SEAL_AFTER and self._seconds < SEAL_SECONDS:
                 self._sealed = True

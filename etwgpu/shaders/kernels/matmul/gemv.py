@@ -116,6 +116,10 @@ def _configs(root: Matmul, job: Job, bits: int, lines: int) -> list[GemvConfig]:
     is_small = lines * products <= job.target.busy_threads // 32
     if run == 32 and is_small and 32 <= chunks <= 128 and 2 // products in widths:
         configs = list(dict.fromkeys([GemvConfig(Teams(256, 32), 2 // products, run, True), *configs]))
+    # A long row is staged fewer times by large workgroups.
+    is_long = run == 32 and chunks >= 256 and products == 1 and 2 in widths
+    if is_small and is_long and job.target.max_threads >= 512:
+        configs = [GemvConfig(Teams(512, 128), 2, run, True), *configs]
     return configs
 
 
