@@ -2,10 +2,12 @@
 
 import base64
 import contextlib
+import functools
 import os
 import shutil
 import tempfile
 import threading
+from http.server import ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -34,6 +36,19 @@ RUN = """async ([inputs, method]) => {
     const sent = (x) => x?.dtype ? {...x, data: new Uint8Array(x.data.buffer).toBase64()} : x;
     return [given.map(sent), model.methods.get(method).outputs.map(({name}) => sent(results[name]))];
 }"""
+# From then on, a page gets only as many results from the GPU as `allow(count)` has let through.
+HOLD_RESULTS = """{
+    const map = GPUBuffer.prototype.mapAsync, waiting = [];
+    let allowed = 0;
+    window.allow = (count) => {
+        for (allowed += count; allowed > 0 && waiting.length; allowed--) waiting.shift()();
+    };
+    GPUBuffer.prototype.mapAsync = async function (...range) {
+        await new Promise((go) => { waiting.push(go); allow(0); });
+        return map.apply(this, range);
+    };
+    null;
+}"""
 
 
 @contextlib.contextmanager
@@ -48,8 +63,10 @@ def chromium():
 
 
 @contextlib.contextmanager
-def served(folder):
-    with server.server(folder) as serving:
+def served(folder, handler=None):
+    """By our own server, or by another kind of host with this handler."""
+    host = handler and ThreadingHTTPServer(("127.0.0.1", 0), functools.partial(handler, directory=folder))
+    with host or server.server(folder) as serving:
         threading.Thread(target=serving.serve_forever, args=(0.02,), daemon=True).start()
         yield f"http://127.0.0.1:{serving.server_port}/"
         serving.shutdown()

@@ -1,6 +1,7 @@
 """Writes a static site that runs a .pte in a browser: its plans, its weights, a player and a page.
 
-The page runs a sample, and compares it with the result here. Inputs that are not given are made up."""
+The page runs a sample, and compares it with the result here. Inputs that are not given are made up.
+A folder that `etwgpu export` wrote becomes a chat page."""
 
 import argparse
 import contextlib
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from etwgpu.cli import common, inputs
-from etwgpu.errors import DeviceError
+from etwgpu.errors import DeviceError, InputError
 from etwgpu.ir.graph import TensorType
 from etwgpu.ir.sym import Sym
 from etwgpu.runtime.methods import arguments as calls
@@ -30,15 +31,7 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    planned = steps_of(model.read(args.program, args.data))
-    manifest.refuse_host_work(planned)
-    try:
-        sample = _sample(args, planned)
-    except DeviceError as error:
-        common.note(f"The page gets no sample. {error}")
-        sample = None
-    options: dict[str, Any] = {"title": args.program.stem, "data": args.data, "progress": common.progress}
-    names = site.write(args.program, args.output, sample=sample, **options)
+    names = _write_chat(args) if args.program.is_dir() else _write_page(args)
     total = sum((args.output / name).stat().st_size for name in names)
     summary = f"Wrote {len(names)} files, {common.size(total)}, to {args.output}"
     common.emit(args, {"folder": args.output, "files": names, "bytes": total}, summary)
@@ -46,6 +39,35 @@ def run(args: argparse.Namespace) -> None:
         with server.server(args.output, args.port) as serving, contextlib.suppress(KeyboardInterrupt):
             common.note(f"Open http://localhost:{serving.server_port}/ in a browser. Ctrl-C stops.")
             serving.serve_forever()
+
+
+def _write_page(args: argparse.Namespace) -> list[str]:
+    planned = steps_of(model.read(args.program, args.data))
+    manifest.refuse_host_work(planned)
+    try:
+        sample = _sample(args, planned)
+    except DeviceError as error:
+        common.note(f"The page gets no sample. {error}")
+        sample = None
+    options: dict[str, Any] = {"title": args.program.stem, "data": args.data, "sample": sample}
+    return site.write(args.program, args.output, progress=common.progress, note=common.note, **options)
+
+
+def _write_chat(args: argparse.Namespace) -> list[str]:
+    from etwgpu.llm import for_browser, layout
+    from etwgpu.llm.text import LanguageModel
+
+    path = args.program / layout.PROGRAM
+    if not path.is_file():
+        raise InputError(
+            f"{args.program} has no {layout.PROGRAM}. Name a .pte, or a folder of `etwgpu export`."
+        )
+    with LanguageModel(path, max_sequences=1, cache_bytes=0, device=args.device) as opened:
+        if opened.takes_images:
+            common.note("This model also takes images, but its chat page takes only text.")
+        chat = for_browser.chat_of(opened)
+    title = args.program.resolve().name
+    return site.write_chat(path, args.output, *chat, title=title, progress=common.progress, note=common.note)
 
 
 def _sample(args: argparse.Namespace, planned: dict[str, Any]) -> tuple[str, dict[str, Any], dict[str, Any]]:

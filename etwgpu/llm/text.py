@@ -111,6 +111,10 @@ class LanguageModel:
         return self.engine.context
 
     @property
+    def end_tokens(self) -> frozenset[int]:
+        return frozenset(self._ends)
+
+    @property
     def takes_images(self) -> bool:
         return self._vision is not None
 

@@ -55,11 +55,11 @@ class Tokenizer:
             raise FormatError(f"The tokenizer files of {home} are missing or damaged: {error}") from error
         self.backend.no_truncation()
         self.backend.no_padding()
-        self._special = {k: v for k, v in settings.items() if k.endswith("_token") and isinstance(v, str)}
+        self.special = {k: v for k, v in settings.items() if k.endswith("_token") and isinstance(v, str)}
 
     @property
     def end_token(self) -> int | None:
-        return self.backend.token_to_id(self._special["eos_token"]) if "eos_token" in self._special else None
+        return self.backend.token_to_id(self.special["eos_token"]) if "eos_token" in self.special else None
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         try:
@@ -73,7 +73,7 @@ class Tokenizer:
             if not self.template:
                 return "".join(message["content"] for message in messages)
             usual = {"tools": None, "documents": None, "add_generation_prompt": True}
-            return str(self._compiled.render(usual | options | self._special | {"messages": messages}))
+            return str(self._compiled.render(usual | options | self.special | {"messages": messages}))
         except Exception as error:
             raise InputError(f"These messages do not fit the model's chat template: {error}") from error
 

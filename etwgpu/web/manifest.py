@@ -13,7 +13,7 @@ from etwgpu.ir.graph import Graph, InputSpec, TensorType
 from etwgpu.ir.size_table import SizeTable
 from etwgpu.plan.codec import Json, to_json
 from etwgpu.plan.plan import Options, Plan
-from etwgpu.plan.target import Target
+from etwgpu.plan.target import MatrixShape, Target
 from etwgpu.runtime.methods import scalars
 from etwgpu.runtime.methods.steps import HOST_ONLY, GpuStep, HostStep, Jump, MethodSteps
 from etwgpu.runtime.plan_cache import Data, cached_plan
@@ -24,12 +24,16 @@ VERSION = 2
 EXACT = 2**53
 _DEFAULTS = Target(browser=True)
 _FAST = replace(_DEFAULTS, f16=True, packed_dot=True, subgroup=4, max_workgroup_bytes=32 << 10)
+# A site cannot measure its visitor's GPU. One with such cores usually has many.
+_LARGE = replace(_FAST, subgroup=32, max_workgroup_bytes=48 << 10).measured(cores=128, flops_per_byte=16)
+_MATRICES = (MatrixShape("f16", "f32", 16, 16, 16, 32), MatrixShape("i8", "i32", 16, 16, 32, 32))
 # In the order of preference. All have one binding size, and so they cut the weights alike.
 TARGETS = {
     "software": replace(_DEFAULTS, software=True),
-    # A site cannot measure its visitor's GPU. One with such cores usually has many.
-    "large": replace(_FAST, subgroup=32, max_workgroup_bytes=48 << 10).measured(cores=128, flops_per_byte=16),
+    "matrices": replace(_LARGE, matrices=_MATRICES),
+    "large": _LARGE,
     "fast": _FAST,
+    "f16": replace(_DEFAULTS, f16=True),
     "portable": _DEFAULTS,
 }
 
@@ -83,6 +87,22 @@ def describe(method: model.MethodFile, schedule: MethodSteps, graphs: list[tuple
     }
 
 
+def describe_graph(graph: Graph, graphs: list[tuple[Graph, Options]]) -> Json:
+    """A method that is just this graph. Its calls may overlap, so one that fails is not undone."""
+    graphs.append((graph, Options(undo="never")))
+    inputs = [spec.id for spec in graph.inputs]
+    outputs = [max(inputs) + 1 + n for n in range(len(graph.outputs))]
+    return {
+        "inputs": interface(graph.inputs),
+        "outputs": [
+            {"name": f"output{n or ''}", "slot": slot, "dtype": None} for n, slot in enumerate(outputs)
+        ],
+        "changed": [],
+        "stored": [],
+        "steps": [{"graph": len(graphs) - 1, "inputs": inputs, "outputs": outputs}],
+    }
+
+
 def _dtype(value: Any) -> DType | None:
     return value.type.dtype if isinstance(value, pte.TensorSlot) else None
 
@@ -126,6 +146,7 @@ def plans(graphs: list[tuple[Graph, Options]], data: Data, target: Target) -> tu
         "language": sorted({extension for shader in shaders for extension in shader.extensions}),
         "limits": {"maxComputeWorkgroupStorageSize": target.max_workgroup_bytes},
         "subgroup": target.subgroup,
+        "matrices": [shape._asdict() for shape in target.matrices],
         "fallback": target.software,
     }
     described = []

@@ -1,9 +1,7 @@
 """Writes the files of a site."""
 
-import hashlib
 import json
 import math
-import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
@@ -11,22 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from etwgpu.errors import Error
 from etwgpu.ir.dtype import DType
 from etwgpu.ir.graph import SEED_KEY, Graph
 from etwgpu.plan.codec import Json
 from etwgpu.plan.plan import Options
 from etwgpu.runtime.methods.from_pte import steps_of
 from etwgpu.serialization import model
-from etwgpu.serialization.files import replacing
 from etwgpu.serialization.pte import Source
-from etwgpu.web import manifest
+from etwgpu.web import libraries, manifest
+from etwgpu.web.folder import MANIFEST, Folder
 
 # Below the limit on a file's size at the usual static hosts.
 SHARD_BYTES = 24 << 20
-# A page that lacks this is the user's own, and stays.
-MARK = b'<meta name="generator" content="etwgpu">'
-_HASHED = re.compile(r"(weights|plans|sample)-[0-9a-f]{16}\.(bin|json)")
+
+Progress = Callable[[Sequence[Any], str], Iterable[Any]]
+Graphs = list[tuple[Graph, Options]]
 
 
 def write(
@@ -37,65 +34,98 @@ def write(
     data: Source | Sequence[Source] | None = None,
     sample: tuple[str, Mapping[str, Any], Mapping[str, Any]] | None = None,
     targets: Iterable[str] = manifest.TARGETS,
-    progress: Callable[[Sequence[Any], str], Iterable[Any]] = lambda items, _: items,
+    progress: Progress = lambda items, _: items,
+    note: Callable[[str], None] = lambda line: None,
 ) -> list[str]:
     """Returns the names of the files. `sample` is a method, with its inputs and outputs by name."""
+    output = Folder(folder)
     file = model.read(source, data)
-    graphs: list[tuple[Graph, Options]] = []
-    file.named[SEED_KEY] = memoryview(bytes(8))
+    graphs: Graphs = []
     planned = steps_of(file)
     manifest.refuse_host_work(planned)
     methods = {name: manifest.describe(file.methods[name], planned[name], graphs) for name in planned}
-    made = {
-        name: manifest.plans(graphs, file.data, manifest.TARGETS[name])
-        for name in progress(list(targets), "Planning")
-    }
-    keys = [
-        b["key"]
-        for plans, _ in made.values()
-        for plan in plans
-        for b in plan["buffers"]
-        if b["kind"] != "derived"
-    ]
-    keys += [stored.get("key") for method in methods.values() for _, stored in method["stored"]]
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise Error(f"Cannot write {folder}: {error.strerror}.") from error
-    names = []
-
-    def put(name: str, contents: bytes) -> Json:
-        digest = hashlib.sha256(contents).hexdigest()
-        names.append(name.format(digest[:16]))
-        with replacing(folder / names[-1]) as out:
-            out.write(contents)
-        return {"file": names[-1], "bytes": len(contents), "sha256": digest}
-
-    places: dict[str, list[int]] = {}
-    shards = [put("weights-{}.bin", shard) for shard in _shards({k: file.data(k) for k in keys if k}, places)]
-    variants = [
-        {"name": name, **needs, **put("plans-{}.json", _json(plans))} for name, (plans, needs) in made.items()
-    ]
-    top = {"version": manifest.VERSION, "title": title, "methods": list(methods.items()), "plans": variants}
-    top |= {"shards": shards, "places": list(places.items()), "seed": SEED_KEY}
+    top = {"title": title, **_model(output, file, methods, graphs, progress(list(targets), "Planning"))}
     if sample:
-        top["sample"] = _sample(*sample, put)
-    page = folder / "index.html"
-    for static in resources.files(__package__).joinpath("static").iterdir():
-        if static.name not in (page.name, "page.js") or not page.exists() or MARK in page.read_bytes():
-            put(static.name, static.read_bytes())
-    put("model.json", _json(top))
-    for old in folder.iterdir():
-        if _HASHED.fullmatch(old.name) and old.name not in names:
-            old.unlink()
-    return names
+        top["sample"] = _sample(*sample, output.put_hashed)
+        top["sample"]["half"] = any(graph.precision == "f16" for graph, _ in graphs)
+    return _finish(output, top, _files("static"), note)
 
 
-def _shards(parts: Mapping[str, memoryview], places: dict[str, list[int]]) -> Iterator[bytes]:
+def write_chat(
+    source: Source,
+    folder: Path,
+    steps: Mapping[str, Graph],
+    settings: Json,
+    tokenizer: bytes,
+    *,
+    title: str = "Model",
+    targets: Iterable[str] = manifest.TARGETS,
+    progress: Progress = lambda items, _: items,
+    note: Callable[[str], None] = lambda line: None,
+) -> list[str]:
+    """Each of `steps` is a graph over the weights of `source`, and becomes a method."""
+    output = Folder(folder)
+    modules = libraries.modules()
+    graphs: Graphs = []
+    methods = {name: manifest.describe_graph(graph, graphs) for name, graph in steps.items()}
+    top = _model(output, model.read(source), methods, graphs, progress(list(targets), "Planning"))
+    files = {name: output.put_hashed(name + "-{}.js", text) for name, text in modules.items()}
+    files["vocabulary"] = output.put_hashed("vocabulary-{}.json", tokenizer)
+    top |= {"title": title, "chat": settings, "files": files}
+    return _finish(output, top, _files("static") | _files("chat"), note)
+
+
+def _model(
+    output: Folder, file: model.Model, methods: Mapping[str, Json], graphs: Graphs, targets: Iterable[str]
+) -> Json:
+    """Writes the plans and the weights, and gives their part of the manifest."""
+    file.named[SEED_KEY] = memoryview(bytes(8))
+    made = {name: manifest.plans(graphs, file.data, manifest.TARGETS[name]) for name in targets}
+    keys = [key for plans, _ in made.values() for plan in plans for key in _keys(plan)]
+    keys += [stored.get("key") for method in methods.values() for _, stored in method["stored"]]
+    places: dict[str, list[int]] = {}
+    parts = ((key, file.data(key)) for key in dict.fromkeys(keys) if key)
+    shards = [output.put_hashed("weights-{}.bin", shard) for shard in _shards(parts, places)]
+    variants = [
+        {"name": name, **needs, **output.put_hashed("plans-{}.json", _json(plans))}
+        for name, (plans, needs) in made.items()
+    ]
+    return {
+        "version": manifest.VERSION,
+        "methods": list(methods.items()),
+        "plans": variants,
+        "shards": shards,
+        "places": list(places.items()),
+        "seed": SEED_KEY,
+    }
+
+
+def _keys(plan: Json) -> list[str]:
+    """In the order in which the setup packs them, so that the player can free each as the next arrives."""
+    first = [plan["buffers"][n] for step in plan["setup"] for n in step["buffers"]]
+    return [buffer["key"] for buffer in (*first, *plan["buffers"]) if buffer["kind"] != "derived"]
+
+
+def _files(folder: str) -> dict[str, bytes]:
+    return {file.name: file.read_bytes() for file in resources.files(__package__).joinpath(folder).iterdir()}
+
+
+def _finish(output: Folder, top: Json, files: Mapping[str, bytes], note: Callable[[str], None]) -> list[str]:
+    for name, contents in files.items():
+        output.put(name, contents)
+    output.put(MANIFEST, _json(top))
+    output.finish()
+    if output.kept:
+        names = ", ".join(output.kept)
+        note(f"These are not as etwgpu wrote them, so they stay. Delete one to get ours: {names}")
+    return output.written
+
+
+def _shards(parts: Iterable[tuple[str, memoryview]], places: dict[str, list[int]]) -> Iterator[bytes]:
     """The parts end to end, each at a multiple of 16 bytes. `places` gains their offsets and lengths."""
     shard = bytearray()
     offset = 0
-    for key, part in parts.items():
+    for key, part in parts:
         places[key] = [offset, part.nbytes]
         offset += part.nbytes + -part.nbytes % 16
         for rest in (part, memoryview(bytes(-part.nbytes % 16))):

@@ -3,23 +3,14 @@
 import argparse
 import json
 import shutil
-import subprocess
-import sys
-import tempfile
 from pathlib import Path
-from typing import Any
 
 import etwgpu
+from etwgpu.llm.for_browser import chat_of
 from etwgpu.web import server, site
 
-# By the name in the site: a package, and its module.
-LIBRARIES = {
-    "tokenizers.js": ("@huggingface/tokenizers@0.2", "@huggingface/tokenizers/dist/tokenizers.min.mjs"),
-    "jinja.js": ("@huggingface/jinja@0.5", "@huggingface/jinja/dist/index.js"),
-}
 
-
-def classify(name: str, folder: Path) -> bytes:
+def classify(name: str, folder: Path) -> None:
     import timm
     import torch
 
@@ -35,30 +26,20 @@ def classify(name: str, folder: Path) -> bytes:
         shares, classes = model(image[None])[0].softmax(0).topk(5)
         return {"shares": shares, "classes": classes}
 
+    shutil.copytree(Path(__file__).with_name("classify"), folder, dirs_exist_ok=True)
     labels = [info.index_to_description(n).partition(",")[0] for n in range(info.num_classes())]
     (folder / "labels.json").write_text(
         json.dumps({"labels": labels, "side": side, "crop": config["crop_pct"]})
     )
-    return etwgpu.export(best_five, torch.zeros(side, side, 4, dtype=torch.uint8)).buffer
+    exported = etwgpu.export(best_five, torch.zeros(side, side, 4, dtype=torch.uint8))
+    site.write(exported.buffer, folder, title=name)
 
 
-def chat(name: str, folder: Path) -> Path:
-    if not (npm := shutil.which("npm")):
-        sys.exit("The chat page takes its tokenizer from npm. Please install Node.js.")
-    with tempfile.TemporaryDirectory() as packages:
-        wanted = [package for package, _ in LIBRARIES.values()]
-        subprocess.run(
-            [npm, "install", "--silent", "--ignore-scripts", "--prefix", packages, *wanted], check=True
-        )
-        for target, (_, module) in LIBRARIES.items():
-            shutil.copy(Path(packages, "node_modules", module), folder / target)
-    with etwgpu.LanguageModel(name, quantize="int8-weights", progress=print) as model:
-        tokenizer = model.tokenizer
-        tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
-        settings: dict[str, Any] = {"context": model.context, "ends": [tokenizer.eos_token_id]}
-        settings |= {"template": tokenizer.chat_template, "special": tokenizer.special_tokens_map}
-        (folder / "chat.json").write_text(json.dumps(settings))
-        return model.path
+def chat(name: str, folder: Path) -> None:
+    """The same as `etwgpu export NAME --quantize int8-weights -o m`, and then `etwgpu web m`."""
+    options = {"quantize": "int8-weights", "max_sequences": 1, "cache_bytes": 0}
+    with etwgpu.LanguageModel(name, progress=print, **options) as model:
+        site.write_chat(model.path, folder, *chat_of(model), title=Path(name).name)
 
 
 EXAMPLES = {"classify": (classify, "resnet18.a1_in1k"), "chat": (chat, "HuggingFaceTB/SmolLM2-135M-Instruct")}
@@ -66,8 +47,7 @@ EXAMPLES = {"classify": (classify, "resnet18.a1_in1k"), "chat": (chat, "HuggingF
 
 def build(example: str, folder: Path, name: str | None = None) -> None:
     make, default = EXAMPLES[example]
-    shutil.copytree(Path(__file__).with_name(example), folder, dirs_exist_ok=True)
-    site.write(make(name or default, folder), folder, title=Path(name or default).name)
+    make(name or default, folder)
 
 
 if __name__ == "__main__":

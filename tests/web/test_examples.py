@@ -1,16 +1,21 @@
 """The example pages, used as a person would. With ETWGPU_SCREENSHOTS, a folder gets a picture of each."""
 
+import inspect
+import json
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 import timm
+import torch
 from PIL import Image, ImageDraw
 from playwright.sync_api import expect
 
 import etwgpu
+from etwgpu.web import site
 from examples.web.build import build
-from tests.browser import served
+from tests.browser import HOLD_RESULTS, served
 
 pytestmark = pytest.mark.usefixtures("export")
 PATIENCE = {"timeout": 900_000}
@@ -54,32 +59,37 @@ def test_an_image_gets_eagers_label(page, tmp_path):
         expect(page.locator("#error")).to_contain_text("labels.json is not an image")
 
 
-def send(page, text):
-    page.fill("input", text)
-    page.click("#send", **PATIENCE)
-    expect(page.locator("#error:visible, .user").first).to_be_visible()
-    expect(page.locator("#anew")).to_be_enabled(**PATIENCE)
+def test_a_new_picture_clears_the_old_labels_and_shows_that_it_is_at_work(page, export, tmp_path):
+    def brightest(pixels):
+        shares, classes = pixels[..., :3].float().mean((0, 1)).softmax(0).topk(2)
+        return {"shares": shares, "classes": classes}
 
-
-def test_a_chat_shows_text_as_text_and_says_when_it_is_full(chatty, page, tmp_path):
-    build("chat", tmp_path, str(chatty[0]))
+    shutil.copytree(Path(inspect.getfile(build)).with_name("classify"), tmp_path, dirs_exist_ok=True)
+    (tmp_path / "labels.json").write_text(
+        json.dumps({"labels": ["red", "green", "blue"], "side": 8, "crop": 1})
+    )
+    site.write(
+        export(brightest, torch.zeros(8, 8, 4, dtype=torch.uint8)).buffer, tmp_path, targets=["portable"]
+    )
+    for colour in ("red", "blue"):
+        Image.new("RGB", (20, 30), colour).save(tmp_path / f"{colour}.png")
     with served(tmp_path) as url:
         page.goto(url)
-        send(page, "<b>Hi</b>")
-        expect(page.locator("#error")).to_have_text("")
-        assert page.inner_text(".user") == "<b>Hi</b>" and page.locator("#log b").count() == 0
-        with etwgpu.LanguageModel(chatty[0], quantize="int8-weights") as model:
-            assert page.inner_text(".assistant") == "".join(model.generate("<b>Hi</b>")) != ""
-        photograph(page, "small chat")
-        send(page, "More")
-        assert "the model holds 64" in page.inner_text("#error")
+        page.set_input_files("input", tmp_path / "red.png")
+        expect(page.locator("#answers td").first).to_have_text("red")
+        page.evaluate(HOLD_RESULTS)
+        page.set_input_files("input", tmp_path / "blue.png")
+        expect(page.locator("#time")).to_contain_text("Looking at it")
+        assert page.locator("#answers td").count() == 0
+        page.evaluate("allow(Infinity)")
+        expect(page.locator("#answers td").first).to_have_text("blue")
 
 
 @pytest.mark.slow
-def test_smollm2_answers(page, tmp_path):
-    build("chat", tmp_path)
-    with served(tmp_path) as url:
+def test_the_chat_example_answers(chatty, page, tmp_path):
+    build("chat", tmp_path, str(chatty[0]))
+    with served(tmp_path) as url, etwgpu.LanguageModel(chatty[0], quantize="int8-weights") as model:
         page.goto(url)
-        send(page, "What is the capital of France?")
-        assert "Paris" in page.inner_text(".assistant")
-        photograph(page, "chat")
+        page.fill("textarea", "Hi")
+        page.click("#send", **PATIENCE)
+        expect(page.locator(".assistant")).to_have_text("".join(model.generate("Hi")), **PATIENCE)

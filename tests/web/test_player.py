@@ -1,5 +1,6 @@
 """What the player must do as the Python runtime does: undo, exact sizes, and arguments that share memory."""
 
+import json
 from importlib import resources
 
 import pytest
@@ -9,6 +10,7 @@ from torch.export import Dim
 
 import etwgpu
 from etwgpu.ir import real
+from etwgpu.web import site
 from tests.browser import InBrowser, served
 
 
@@ -110,3 +112,63 @@ def test_a_written_argument_may_share_no_memory_with_another(page, export):
             tab.evaluate(f"call({arrays})")
     assert tab.evaluate("call(all.subarray(0, 2), all.subarray(2))") == [6, 12]
     assert tab.evaluate("[...all]") == [2, 3, 3, 4]
+
+
+def test_bytes_come_from_a_canvas_and_never_change_on_the_way(page, export):
+    program = InBrowser(page, export(lambda x: x // 2, torch.zeros(3, dtype=torch.uint8)).buffer, "portable")
+    run = "model.run([{{data: {}, shape: [3]}}]).then((r) => [...r.output.data])".format
+    assert program.page.evaluate(run("new Uint8ClampedArray([255, 4, 0])")) == [127, 2, 0]
+    for wrong in ("0.5", "300", "-1"):
+        with pytest.raises(Error, match=f"element 1 is {wrong}, but uint8 holds whole numbers from 0 to 255"):
+            program.page.evaluate(run(f"[1, {wrong}, 2]"))
+
+
+def test_results_stay_on_the_gpu_and_calls_in_flight_keep_their_own(page, export):
+    shapes = [{0: Dim("n", min=1, max=99)}]
+    program = InBrowser(
+        page, export(lambda x: x * 2 + 1, torch.ones(3), dynamic_shapes=shapes).buffer, "portable"
+    )
+    chained, many = program.page.evaluate("""async () => {
+        const first = (await model.run([{data: [0, 1, 2], shape: [3]}], undefined, {onDevice: true})).output;
+        const second = (await model.run([first], undefined, {onDevice: true})).output;
+        const chained = [(await model.run([second])).output, await first.read()];
+        first.dispose();
+        window.disposed = first;
+        const inputs = [5, 5, 90, 1].map((n, at) => ({data: Array(n).fill(at), shape: [n]}));
+        const many = await Promise.all(inputs.map((input) => model.run([input])));
+        return [chained.map(({data}) => [...data]), many.map(({output}) => [...output.data])];
+    }""")
+    assert chained == [[7, 15, 23], [1, 3, 5]] and many == [[1] * 5, [3] * 5, [5] * 90, [7]]
+    with pytest.raises(Error, match="tensor is disposed"):
+        program.page.evaluate("model.run([disposed])")
+
+
+def test_loading_never_holds_many_weights_both_raw_and_packed(page, export, tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Conv2d(96, 96, 3, padding=1) for _ in range(10))).eval()
+    x = torch.randn(1, 96, 4, 4)
+    monkeypatch.setattr(site, "SHARD_BYTES", 100_000)
+    site.write(export(model, x).buffer, tmp_path, targets=["software"])
+    (plan,) = json.loads(next(tmp_path.glob("plans-*")).read_text())
+    assert len(plan["setup"]) > 0
+    page.add_init_script("""{
+        const create = GPUDevice.prototype.createBuffer, destroy = GPUBuffer.prototype.destroy;
+        let held = window.peak = 0;
+        GPUDevice.prototype.createBuffer = function (options) {
+            window.peak = Math.max(window.peak, held += options.size);
+            return create.call(this, options);
+        };
+        GPUBuffer.prototype.destroy = function () { held -= this.size; destroy.call(this); };
+    }""")
+    with served(tmp_path) as url:
+        page.goto(f"{url}style.css")
+        peak, result = page.evaluate(
+            """async (data) => {
+                const model = await (await import('./etwgpu.js')).load('.', {plan: 'software'});
+                const loaded = peak;
+                return [loaded, [...(await model.run([{data, shape: [1, 96, 4, 4]}])).output.data]];
+            }""",
+            x.flatten().tolist(),
+        )
+    torch.testing.assert_close(torch.tensor(result), model(x).flatten())
+    assert peak < 1.3 * sum(weight.nbytes for weight in model.parameters())

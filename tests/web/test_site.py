@@ -3,8 +3,15 @@
 import gzip
 import http.client
 import json
+import os
+import re
 import shutil
+import subprocess
+import sys
+from http.server import SimpleHTTPRequestHandler
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from playwright.sync_api import Error, expect
@@ -86,6 +93,10 @@ def test_bad_input_is_named_and_leaves_the_model_working(page, url):
         ("[{data: new Int32Array(1), shape: [1]}]", "ids: int64 takes a BigInt64Array"),
         ("[{data: [50], shape: [1]}]", "index 50 is out of range for an embedding of 50 rows"),
         ("{x: 1}", r"takes \(ids\), but got \(x\)"),
+        ("[{data: [0.5], shape: [1]}]", "ids: element 0 is 0.5, but int64 holds whole numbers"),
+        ("[{data: ['1'], shape: [1]}]", "ids: element 0 is string"),
+        ("new BigInt64Array(1e6)", r"takes \(ids\) in an array, or by name. Wrap a tensor"),
+        ("{data: [1], shape: [1]}", "Wrap a tensor"),
         ("[], 'back'", 'no method "back"'),
     ]:
         with pytest.raises(Error, match=message):
@@ -123,12 +134,139 @@ def test_a_bad_download_shows_on_the_page(pattern, damage, message, page, url, f
     path.write_bytes(damage(path.read_bytes()))
     page.goto(url)
     expect(page.locator("#error")).to_contain_text(message)
+    assert "Upload the whole folder" in page.inner_text("#error")
 
 
-def test_a_browser_without_webgpu_is_told_so(page, url):
-    page.add_init_script("delete Navigator.prototype.gpu")
+@pytest.mark.parametrize(
+    ("script", "advice"),
+    [
+        ("delete Navigator.prototype.gpu", "Use a current Chrome"),
+        ("GPU.prototype.requestAdapter = async () => null", "Turn on hardware acceleration"),
+    ],
+)
+def test_a_browser_without_webgpu_is_told_what_to_do(script, advice, page, url):
+    page.add_init_script(script)
     page.goto(url)
     expect(page.locator("#error")).to_contain_text("WebGPU is not available")
+    assert advice in page.inner_text("#error")
+
+
+class Caching(SimpleHTTPRequestHandler):
+    def end_headers(self):
+        self.send_header("Cache-Control", "max-age=3600")
+        super().end_headers()
+
+
+class IndexForAll(SimpleHTTPRequestHandler):
+    def translate_path(self, path):
+        found = super().translate_path(path)
+        return found if os.path.exists(found) else super().translate_path("/index.html")
+
+
+class Stalling(SimpleHTTPRequestHandler):
+    def copyfile(self, source, output):
+        if "weights" not in self.path:
+            return super().copyfile(source, output)
+        output.write(source.read(100))
+        # Until the browser hangs up.
+        return self.rfile.read(1)
+
+
+def test_a_host_that_lets_browsers_cache_gives_new_weights_and_repaired_ones(page, export, tmp_path):
+    def publish(weight):
+        site.write(export(lambda x: x * weight, torch.ones(600)).buffer, tmp_path, targets=["portable"])
+
+    def first_result():
+        page.reload()
+        page.evaluate(LOAD, {})
+        return page.evaluate(
+            "model.run([{data: Array(600).fill(1), shape: [600]}]).then((r) => r.output.data[0])"
+        )
+
+    with served(tmp_path, Caching) as url:
+        publish(torch.arange(600.0) + 2)
+        page.goto(f"{url}style.css")
+        assert first_result() == 2
+        publish(torch.arange(600.0) + 3)
+        (shard,) = tmp_path.glob("weights-*")
+        whole = shard.read_bytes()
+        shard.write_bytes(whole[:-9])
+        with pytest.raises(Error, match="was cut off"):
+            first_result()
+        shard.write_bytes(whole)
+        assert first_result() == 3
+
+
+@pytest.mark.parametrize("missing", ["model.json", "weights-*"])
+def test_a_host_that_answers_with_its_index_page_is_named(missing, page, folder):
+    next(folder.glob(missing)).unlink()
+    with served(folder, IndexForAll) as url:
+        page.goto(url)
+        expect(page.locator("#error")).to_contain_text(
+            "with a page, as some do for a missing file. Check the address"
+        )
+
+
+def test_a_download_that_stalls_ends_with_advice(page, folder):
+    with served(folder, Stalling) as url:
+        page.goto(f"{url}style.css")
+        with pytest.raises(Error, match=r"weights.*nothing came for 2 s. Check the connection"):
+            page.evaluate(LOAD, {"stallSeconds": 2})
+
+
+@pytest.mark.parametrize("source", ["etwgpu/web/static", "etwgpu/web/chat", "examples/web/classify"])
+def test_a_page_that_is_opened_as_a_file_names_a_command_that_serves_it(source, page, folder):
+    shutil.copytree(Path(__file__).parents[2] / source, folder, dirs_exist_ok=True)
+    page.goto((folder / "index.html").as_uri())
+    program, *arguments = page.inner_text("#status code").split()
+    assert program == "python"
+    command = [sys.executable, "-u", *arguments, "0", "--bind", "127.0.0.1"]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.PIPE, text=True) as host:
+        try:
+            assert page.goto(re.search(r"http://[^)]+", host.stdout.readline())[0] + "model.json").ok
+        finally:
+            host.terminate()
+
+
+def test_the_page_names_its_input_judges_the_difference_and_tries_other_sizes_on_a_phone(page, url):
+    page.set_viewport_size({"width": 340, "height": 640})
+    page.goto(url)
+    expect(page.locator("#results")).to_contain_text(re.compile("the same|only rounding"))
+    assert "ids" in page.inner_text("#inputs") and page.input_value("#inputs input") == "3"
+    broken_words = """[...document.querySelectorAll("th, td")].filter((cell) => {
+        const range = document.createRange();
+        range.selectNodeContents(cell);
+        return /^\\w+$/.test(cell.textContent) && range.getClientRects().length > 1;
+    }).length"""
+    assert page.evaluate(broken_words) == 0 and page.evaluate("document.documentElement.scrollWidth") <= 340
+    page.fill("#inputs input", "7")
+    page.click("#sample button")
+    expect(page.locator("#time")).to_contain_text("nothing to compare with")
+    assert page.inner_text("#results td:nth-child(2)") == "7"
+
+
+def test_the_page_says_when_a_result_is_wrong(written, page, tmp_path):
+    sample = ("count", {}, {"output": np.array([1, 1.5], np.float32)})
+    site.write(written / "net.pte", tmp_path, sample=sample, targets=["portable"])
+    with served(tmp_path) as url:
+        page.goto(url)
+        expect(page.locator("#results")).to_contain_text("too large")
+
+
+def test_a_plan_that_does_not_compile_gives_way_to_the_next(page, url):
+    page.add_init_script("""{
+        const create = GPUDevice.prototype.createShaderModule;
+        let first;
+        GPUDevice.prototype.createShaderModule = function ({ code }) {
+            return create.call(this, { code: (first ??= this) === this ? `wrong ${code}` : code });
+        };
+    }""")
+    warnings = []
+    page.on("console", lambda message: warnings.append(message.text))
+    page.goto(url)
+    expect(page.locator("#results")).to_contain_text(re.compile("the same|only rounding"))
+    (given_up,) = re.findall(r'the plan "(\w+)" cannot be used', " ".join(warnings))
+    assert f"the {given_up} plan" not in page.inner_text("#status")
 
 
 def test_a_lost_device_shows_on_the_page_and_rejects_calls(page, url):
@@ -153,17 +291,48 @@ def test_cpu_ops_are_refused_by_name_before_anything_is_written(export, tmp_path
     assert "aten.sin.default" in capsys.readouterr().err and not (tmp_path / "site").exists()
 
 
-def test_writing_again_keeps_the_users_page_and_drops_old_weights(written, folder):
-    (folder / "index.html").write_text("mine")
-    site.write(written / "net.pte", folder)
+def test_writing_again_keeps_edits_says_so_and_drops_old_weights(written, folder, capsys):
+    edited = {name: (folder / name).read_text() + " " for name in ("index.html", "etwgpu.css")}
+    edited["weights-0123456789abcdef.bin"] = "mine"
+    for name, text in edited.items():
+        (folder / name).write_text(text)
+    for _ in range(2):
+        assert cli.main(["web", str(written / "net.pte"), "-o", str(folder)]) == 0
+        said = capsys.readouterr().err
+        assert "index.html" in said and "etwgpu.css" in said and "etwgpu.js" not in said
+        assert all((folder / name).read_text() == text for name, text in edited.items())
     listed = [shard["file"] for shard in json.loads((folder / "model.json").read_text())["shards"]]
-    assert (folder / "index.html").read_text() == "mine" and [
-        f.name for f in folder.glob("weights-*")
-    ] == listed
+    assert {file.name for file in folder.glob("weights-*")} == {*listed, "weights-0123456789abcdef.bin"}
+
+
+def test_a_users_own_style_and_shell_stay_and_the_page_works_beside_them(written, page, tmp_path):
+    for name in ("style.css", "shell.js"):
+        (tmp_path / name).write_text("/* mine */")
+    assert cli.main(["web", str(written / "net.pte"), "-o", str(tmp_path)]) == 0
+    assert {(tmp_path / name).read_text() for name in ("style.css", "shell.js")} == {"/* mine */"}
+    with served(tmp_path) as url:
+        page.goto(url)
+        expect(page.locator("#time")).to_contain_text(" ms")
+
+
+def test_another_model_json_is_refused_before_anything_is_written(written, tmp_path, capsys):
+    (tmp_path / "model.json").write_text('{"layers": 3}')
+    assert cli.main(["web", str(written / "net.pte"), "-o", str(tmp_path)]) == 2
+    assert "Move it away" in capsys.readouterr().err and len(list(tmp_path.iterdir())) == 1
+
+
+def test_a_page_of_the_users_own_can_import_the_shell(page, url):
+    page.goto(f"{url}style.css")
+    assert page.evaluate("import('./shell.js').then(Object.keys)") == [
+        "$",
+        "element",
+        "loadModel",
+        "reporting",
+    ]
 
 
 def test_the_player_is_small(folder):
-    assert len(gzip.compress((folder / "etwgpu.js").read_bytes())) < 20_000
+    assert len(gzip.compress((folder / "etwgpu.js").read_bytes())) < 15_000
 
 
 @pytest.mark.parametrize(("host", "status"), [("localhost:1", 200), ("elsewhere.invalid", 403)])

@@ -72,7 +72,7 @@ class Model(abc.ABC):
         if (variant := self._variant(step)) not in self.runners:
             if layout.ENCODE in self.program.method_names and not self._encoder:
                 self._encoder = self._prepared(self._with_own_states(_graph_of(self.program, layout.ENCODE)))
-            self.runners[variant] = self._prepared(self._graph(step))
+            self.runners[variant] = self._prepared(self.graph(step))
         return self.runners[variant]
 
     def forget(self) -> None:
@@ -107,7 +107,7 @@ class Model(abc.ABC):
         """Equal for the steps that one graph serves."""
 
     @abc.abstractmethod
-    def _graph(self, step: Step) -> Graph: ...
+    def graph(self, step: Step) -> Graph: ...
 
 
 class SingleModel(Model):
@@ -144,7 +144,7 @@ class SingleModel(Model):
     def _variant(self, step: Step) -> Hashable:
         return step.kind
 
-    def _graph(self, step: Step) -> Graph:
+    def graph(self, step: Step) -> Graph:
         method = self.program.method("forward" + layout.LONG if step.kind else None)
         return graphs.model_step(self.board, method.sole_executable.graph, self._tokens_at, self._kinds)
 
@@ -235,7 +235,7 @@ class PagedModel(Model):
     def _variant(self, step: Step) -> Hashable:
         return step.kind, len(step.sequences) > 1, step.length > 1, bool(step.pictures)
 
-    def _graph(self, step: Step) -> Graph:
+    def graph(self, step: Step) -> Graph:
         if step.pictures:
             graph = self._with_own_states(_graph_of(self.program, layout.STEP_PICTURES))
             return graphs.model_step(self.board, graph, 0, _tensor_types(graph))

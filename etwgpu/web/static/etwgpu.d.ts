@@ -7,7 +7,9 @@ export type Data = ArrayBufferView & (ArrayLike<number> | ArrayLike<bigint>);
 
 /** Contiguous elements. A complex one is two numbers. */
 export interface Tensor { dtype: DType; shape: number[]; data: Data }
-export type Input = { shape: readonly number[]; data: Data | readonly (number | bigint | boolean)[] } | number | bigint;
+/** A result that stays on the GPU, for another call of the same model. */
+export interface DeviceTensor { dtype: DType; shape: number[]; read(): Promise<Tensor>; dispose(): void }
+export type Input = { shape: readonly number[]; data: Data | readonly (number | bigint | boolean)[] } | DeviceTensor | number | bigint;
 /** An integer is a bigint where no number is exact, from 2 ** 53 on. */
 export type Output = Tensor | number | bigint | boolean | string | null;
 
@@ -19,12 +21,14 @@ export interface Signature {
 
 export interface LoadOptions {
   onProgress?: (loadedBytes: number, totalBytes: number) => void;
-  /** By default, the best that the adapter can run. */
-  plan?: "large" | "fast" | "portable" | "software";
+  /** By default, the best that the adapter can run and compile. */
+  plan?: "matrices" | "large" | "fast" | "f16" | "portable" | "software";
   /** Makes the model's random ops repeatable, from the load and from each `reset`. */
   seed?: number | bigint;
   /** Keep the weights in the browser's cache storage. The default is true. */
   cache?: boolean;
+  /** A download fails when nothing has come for this long. The default is 30. */
+  stallSeconds?: number;
 }
 
 export interface Model {
@@ -36,8 +40,11 @@ export interface Model {
   readonly lost: Promise<string>;
   /** Inputs go by name or in order. A single result without a name is `output`. Calls take turns. */
   run(inputs?: Record<string, Input> | readonly Input[], method?: string): Promise<Record<string, Output>>;
-  /** The call that was saved with the site, and its results in Python. */
-  sample(): Promise<{ method: string; inputs: Record<string, Input>; outputs: Record<string, Output> } | null>;
+  run(
+    inputs: Record<string, Input> | readonly Input[], method: string | undefined, options: { onDevice: boolean },
+  ): Promise<Record<string, DeviceTensor | Output>>;
+  /** The call that was saved with the site, and its results in Python. `half` is set for precision="f16". */
+  sample(): Promise<{ method: string; inputs: Record<string, Input>; outputs: Record<string, Output>; half: boolean } | null>;
   /** Gives the model's mutable buffers their exported values again. */
   reset(): Promise<void>;
   dispose(): void;

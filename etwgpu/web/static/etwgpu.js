@@ -2,10 +2,16 @@
 // Its types are in etwgpu.d.ts.
 
 const VERSION = 2;
+const IDLE_STAGINGS = 8;
 const ARRAYS = {
   float32: Float32Array, float16: globalThis.Float16Array ?? Uint16Array, bfloat16: Uint16Array,
   complex64: Float32Array, bool: Uint8Array, int8: Int8Array, uint8: Uint8Array, int16: Int16Array,
   uint16: Uint16Array, int32: Int32Array, uint32: Uint32Array, int64: BigInt64Array,
+};
+
+const RANGES = {
+  bool: [0, 1], int8: [-128, 127], uint8: [0, 255], int16: [-32768, 32767], uint16: [0, 65535],
+  int32: [-(2 ** 31), 2 ** 31 - 1], uint32: [0, 2 ** 32 - 1], int64: [-(2n ** 63n), 2n ** 63n - 1n],
 };
 
 const roundUp = (n, unit) => Math.ceil(n / unit) * unit;
@@ -97,6 +103,20 @@ function evaluate(rows, symbols) {
 
 // Inputs
 
+/** The elements of a plain array, none of which may change its value on the way. */
+function elementsOf(name, dtype, numbers) {
+  const [least, most] = RANGES[dtype] ?? [];
+  return ARRAYS[dtype].from(numbers, (x, n) => {
+    const isNumber = ["number", "bigint", "boolean"].includes(typeof x);
+    const isWhole = typeof x !== "number" || Number.isSafeInteger(x);
+    if (!isNumber || (most && !(isWhole && x >= least && x <= most))) {
+      const wanted = most ? `whole numbers from ${least} to ${most}` : "numbers";
+      throw new RangeError(`${name}: element ${n} is ${isNumber ? x : typeof x}, but ${dtype} holds ${wanted}.`);
+    }
+    return dtype === "int64" ? BigInt(x) : Number(x);
+  });
+}
+
 function converted({ name, dtype, sizes }, value) {
   if (!dtype) {
     if (typeof value === "bigint") return exact(value);
@@ -104,23 +124,27 @@ function converted({ name, dtype, sizes }, value) {
     if (!Number.isSafeInteger(value)) throw new RangeError(`${name}: a Number as large as ${value} is not exact. Pass a BigInt.`);
     return value;
   }
-  if (!value?.data || !Array.isArray(value.shape) || !value.shape.every(Number.isInteger)) {
+  if (!(value?.data || value instanceof DeviceTensor) || !Array.isArray(value.shape) || !value.shape.every(Number.isInteger)) {
     throw new TypeError(`${name}: expected a tensor, as { data, shape }.`);
   }
   const kind = ARRAYS[dtype], shape = [...value.shape];
   if (shape.length !== sizes.length) {
     throw new RangeError(`${name}: the shape is [${shape}], but this model takes ${sizes.length} dimensions.`);
   }
+  if (value instanceof DeviceTensor) {
+    if (value.dtype !== dtype) throw new TypeError(`${name}: this model takes ${dtype}, but got ${value.dtype}.`);
+    return value;
+  }
   const isBits = kind === Uint16Array && dtype !== "uint16";
-  if (!(value.data instanceof kind) && (isBits || !Array.isArray(value.data))) {
+  const isTyped = value.data instanceof kind || (dtype === "uint8" && value.data instanceof Uint8ClampedArray);
+  if (!isTyped && (isBits || !Array.isArray(value.data))) {
     throw new TypeError(`${name}: ${dtype} takes a ${kind.name}, but got a ${value.data.constructor.name}.`);
   }
   if (value.data.length !== countOf(dtype, shape)) {
     throw new RangeError(`${name}: the shape [${shape}] does not fit ${value.data.length} elements.`);
   }
   // A copy, since the call may have to wait for its turn.
-  const data = value.data instanceof kind ? value.data.slice() : kind.from(value.data, dtype === "int64" ? BigInt : Number);
-  return { dtype, shape, data };
+  return { dtype, shape, data: isTyped ? new kind(value.data) : elementsOf(name, dtype, value.data) };
 }
 
 /** The value of each symbol, if the inputs fit. */
@@ -160,15 +184,44 @@ function refuseSharedMemory({ inputs: { list }, changed }, values) {
 
 // Downloads
 
-async function fetched(url) {
-  let response;
-  try {
-    response = await fetch(url);
-  } catch (error) {
-    throw new Error(`Cannot download ${url}: ${error.message}.`);
+const UPLOAD_AGAIN = "Upload the whole folder that `etwgpu web` wrote again, and reload.";
+
+/** Passes on each part of a file. No HTTP cache is asked, since it could keep an old or a damaged one. */
+async function stream(url, stallSeconds, take) {
+  const stop = new AbortController();
+  let timer, response;
+  async function inTime(step) {
+    timer = setTimeout(() => stop.abort(), 1000 * stallSeconds);
+    try {
+      return await step;
+    } catch (error) {
+      const why = stop.signal.aborted ? `nothing came for ${stallSeconds} s` : response ? "it was cut off" : error.message;
+      throw new Error(`Cannot download ${url}: ${why}. Check the connection, and reload.`);
+    } finally {
+      clearTimeout(timer);
+    }
   }
-  if (!response.ok) throw new Error(`Cannot download ${url}: the server answers ${response.status}.`);
-  return response;
+  if (url.protocol === "file:") throw new Error("A model cannot load from a file. In its folder, run: python -m http.server");
+  try {
+    response = await inTime(fetch(url, { cache: "no-store", signal: stop.signal }));
+    if (!response.ok) throw new Error(`Cannot download ${url}: the server answers ${response.status}. ${UPLOAD_AGAIN}`);
+    if (response.headers.get("content-type")?.startsWith("text/html")) {
+      throw new Error(`The server answers ${url} with a page, as some do for a missing file. Check the address. ${UPLOAD_AGAIN}`);
+    }
+    const reader = response.body.getReader();
+    for (let part; (part = (await inTime(reader.read())).value); ) take(part);
+  } finally {
+    stop.abort();
+  }
+}
+
+async function manifestAt(url, stallSeconds) {
+  const parts = [];
+  await stream(url, stallSeconds, (part) => parts.push(part));
+  const manifest = await new Response(new Blob(parts)).json().catch(() => null);
+  if (!manifest?.plans) throw new Error(`${url} is cut off, or is not a model. ${UPLOAD_AGAIN}`);
+  if (manifest.version > VERSION) throw new Error(`${url} needs the etwgpu.js that was written with it. Reload without the cache.`);
+  return manifest;
 }
 
 async function isIntact(bytes, { sha256 }) {
@@ -177,22 +230,23 @@ async function isIntact(bytes, { sha256 }) {
 }
 
 /** The checked bytes of one of the manifest's files. A cache that fails is no reason to stop. */
-async function download(base, entry, cache, advance = () => {}) {
+async function download({ base, cache, stallSeconds }, entry, advance = () => {}) {
   const url = new URL(entry.file, base);
   const kept = await cache?.match(url).then((response) => response?.arrayBuffer()).catch(() => null);
   if (kept && (await isIntact(kept, entry))) {
     advance(entry.bytes);
     return new Uint8Array(kept);
   }
-  const reader = (await fetched(url)).body.getReader(), bytes = new Uint8Array(entry.bytes);
+  const bytes = new Uint8Array(entry.bytes);
   let length = 0;
-  for (let part; (part = (await reader.read().catch(() => ({}))).value); length += part.length) {
-    if (length + part.length > entry.bytes) throw new Error(`${url} is damaged: it is too long.`);
+  await stream(url, stallSeconds, (part) => {
+    if (length + part.length > entry.bytes) throw new Error(`${url} is damaged: it is too long. ${UPLOAD_AGAIN}`);
     bytes.set(part, length);
+    length += part.length;
     advance(part.length);
-  }
-  if (length < entry.bytes) throw new Error(`The download of ${url} was cut off at ${length} of ${entry.bytes} bytes.`);
-  if (!(await isIntact(bytes, entry))) throw new Error(`${url} is damaged: its checksum is wrong.`);
+  });
+  if (length < entry.bytes) throw new Error(`${url} was cut off at ${length} of ${entry.bytes} bytes. ${UPLOAD_AGAIN}`);
+  if (!(await isIntact(bytes, entry))) throw new Error(`${url} is damaged: its checksum is wrong. ${UPLOAD_AGAIN}`);
   await cache?.put(url, new Response(bytes)).catch(() => {});
   return bytes;
 }
@@ -200,15 +254,18 @@ async function download(base, entry, cache, advance = () => {}) {
 /** One cache for each model, without the files of its earlier versions. */
 async function openCache(url, manifest) {
   const cache = await globalThis.caches?.open(`etwgpu ${url}`);
-  const wanted = [...manifest.shards, ...manifest.plans].map(({ file }) => new URL(file, url).href);
+  const wanted = [...manifest.shards, ...manifest.plans, ...Object.values(manifest.files ?? {})].map(({ file }) => new URL(file, url).href);
   for (const request of (await cache?.keys()) ?? []) if (!wanted.includes(request.url)) await cache.delete(request);
   return cache;
 }
 
 // The GPU
 
+class CompileError extends Error {}
+
 class Gpu {
   #pipelines = new Map();
+  #stagings = [];
   failure = null;
 
   constructor(device) {
@@ -229,6 +286,30 @@ class Gpu {
     this.device.queue.writeBuffer(buffer, offset, whole);
   }
 
+  /** Submits the encoder's work, and fills the bytes of each of `reads` from its buffer. */
+  async submit(encoder, reads) {
+    // One staging buffer takes them all, unless that is more than a buffer may hold.
+    const batches = [];
+    for (const [buffer, bytes] of reads) {
+      if (!(batches.at(-1)?.size + bytes.length <= this.device.limits.maxStorageBufferBindingSize)) batches.push({ size: 0, parts: [] });
+      batches.at(-1).parts.push([buffer, bytes, batches.at(-1).size]);
+      batches.at(-1).size += roundUp(bytes.length, 8);
+    }
+    for (const batch of batches) {
+      const fitting = this.#stagings.findIndex(({ size }) => size >= batch.size);
+      batch.staging = fitting < 0 ? this.buffer(batch.size, GPUBufferUsage.MAP_READ) : this.#stagings.splice(fitting, 1)[0];
+      for (const [buffer, bytes, at] of batch.parts) encoder.copyBufferToBuffer(buffer, 0, batch.staging, at, roundUp(bytes.length, 4));
+    }
+    this.device.queue.submit([encoder.finish()]);
+    for (const { staging, parts, size } of batches) {
+      await staging.mapAsync(GPUMapMode.READ, 0, size);
+      const mapped = new Uint8Array(staging.getMappedRange(0, size));
+      for (const [, bytes, at] of parts) bytes.set(mapped.subarray(at, at + bytes.length));
+      staging.unmap();
+      if (this.#stagings.push(staging) > IDLE_STAGINGS) this.#stagings.shift().destroy();
+    }
+  }
+
   compile({ source, writes }, hasParams) {
     if (!this.#pipelines.has(source)) {
       const types = [...writes.map((w) => (w ? "storage" : "read-only-storage")), ...(hasParams ? ["uniform"] : [])];
@@ -239,38 +320,69 @@ class Gpu {
       const made = this.device.createComputePipelineAsync({ layout, compute: { module, entryPoint: "main" } });
       this.#pipelines.set(source, made.then((pipeline) => ({ pipeline, group }), async (error) => {
         const { messages } = await module.getCompilationInfo();
-        throw new Error(`A shader does not compile: ${messages.find((m) => m.type === "error")?.message ?? error.message}`);
+        throw new CompileError(`A shader does not compile: ${messages.find((m) => m.type === "error")?.message ?? error.message}`);
       }));
     }
     return this.#pipelines.get(source);
   }
 
-  /** Runs `work`, and turns WebGPU's silent errors into a rejection. */
-  async guarded(work) {
+  /** Runs `work`, and turns WebGPU's silent errors into a rejection. Work that is `immediate` submits all
+   * before it first waits, so the question for errors can go with it, and other work can follow at once. */
+  async guarded(work, immediate = false) {
     if (this.failure) throw new Error(this.failure);
+    const errors = () => Promise.all([0, 1].map(() => this.device.popErrorScope().catch(() => null)));
     this.device.pushErrorScope("validation");
     this.device.pushErrorScope("out-of-memory");
-    const [outcome] = await Promise.allSettled([work()]);
-    const [memory, validation] = await Promise.all([0, 1].map(() => this.device.popErrorScope().catch(() => null)));
+    const working = Promise.allSettled([work()]), asked = immediate && errors();
+    const [outcome] = await working;
+    const [memory, validation] = await (asked || errors());
     // A read fails just before the device says that it was lost.
     if (outcome.reason?.name === "AbortError") await Promise.race([this.lost, new Promise((go) => setTimeout(go, 1000))]);
     if (this.failure) throw new Error(this.failure);
-    if (memory) throw new Error(`The GPU is out of memory: ${memory.message}`);
+    if (memory) throw new Error(`The GPU is out of memory. Close other tabs, or use a smaller model. ${memory.message}`);
     if (outcome.status === "rejected") throw outcome.reason;
     if (validation) throw new Error(`The GPU refused the work: ${validation.message}`);
     return outcome.value;
   }
 }
 
-/** The weights and state that all graphs share. */
+/** A result that stays on the GPU, in pages. */
+class DeviceTensor {
+  constructor(gpu, dtype, shape, pageBytes) {
+    const nbytes = countOf(dtype, shape) * ARRAYS[dtype].BYTES_PER_ELEMENT;
+    Object.assign(this, { gpu, dtype, shape, pages: [] });
+    for (let at = 0; at < nbytes; at += pageBytes) this.pages.push(gpu.buffer(Math.min(nbytes - at, pageBytes)));
+  }
+
+  pagesOn(gpu) {
+    if (!this.pages) throw new Error("This tensor is disposed.");
+    if (gpu !== this.gpu) throw new Error("This tensor belongs to another model. Pass the result of its read().");
+    return this.pages;
+  }
+
+  read() {
+    const { gpu } = this, tensor = tensorOf(this.dtype, this.shape), bytes = bytesOf(tensor.data);
+    return gpu.guarded(async () => {
+      const pages = this.pagesOn(gpu), size = pages[0]?.size;
+      await gpu.submit(gpu.device.createCommandEncoder(), pages.map((page, n) => [page, bytes.subarray(n * size, (n + 1) * size)]));
+      return tensor;
+    }, true);
+  }
+
+  dispose() {
+    for (const page of this.pages ?? []) page.destroy();
+    this.pages = null;
+  }
+}
+
+/** The weights and state that all graphs share. A buffer is made when it is first needed. */
 class Store {
   #shared = new Map();
-  #made = 0;
   #wanted = [];
   #states = [];
 
   constructor(gpu, manifest, seed) {
-    Object.assign(this, { gpu, manifest, seed, places: new Map(manifest.places) });
+    Object.assign(this, { gpu, manifest, seed, places: new Map(manifest.places), arrived: 0 });
   }
 
   /** Bytes that `fill` will bring from the weights. */
@@ -282,36 +394,51 @@ class Store {
 
   #want(key, offset, nbytes, put) {
     const [start, length] = this.places.get(key);
-    this.#wanted.push({ start: start + offset, stop: start + Math.min(offset + nbytes, length), put });
+    const stop = start + Math.min(offset + nbytes, length);
+    this.#wanted.push({ start: start + offset, stop, put });
+    return stop;
   }
 
+  /** A holder of the buffer. It is there once `arrived` is `complete`, and is freed when `users` is 0. */
   get({ kind, key, name, offset }, nbytes) {
-    const id = JSON.stringify(kind === "state" ? [name, offset] : kind === "weight" ? [key, offset, nbytes] : this.#made++);
+    const id = kind === "derived" && !key ? {} : JSON.stringify(kind === "state" ? [name, offset] : [kind, key, offset, nbytes]);
     if (!this.#shared.has(id)) {
-      const buffer = this.gpu.buffer(nbytes);
-      this.#shared.set(id, buffer);
-      if (kind === "weight") this.#want(key, offset, nbytes, (at, part) => this.gpu.write(buffer, at, part));
+      let buffer;
+      const held = { users: 0, complete: 0, buffer: () => (buffer ??= this.gpu.buffer(nbytes)) };
+      this.#shared.set(id, held);
+      if (kind === "weight") held.complete = this.#want(key, offset, nbytes, (at, part) => this.gpu.write(held.buffer(), at, part));
       if (kind === "state") {
+        held.users++;
         const isSeed = key === this.manifest.seed;
-        this.#states.push([buffer, isSeed ? bytesOf(this.seed) : key && this.hostCopy(key, offset, nbytes)]);
+        this.#states.push([held.buffer(), isSeed ? bytesOf(this.seed) : key && this.hostCopy(key, offset, nbytes)]);
       }
     }
     return this.#shared.get(id);
   }
 
-  async fill(fetchShard) {
-    const { shards } = this.manifest;
+  /** Calls `use` after each weight, and at the end. */
+  async fill(fetchShard, use) {
+    const { shards } = this.manifest, wanted = this.#wanted.splice(0).sort((a, b) => a.start - b.start);
     let offset = 0, next = shards.length ? fetchShard(shards[0]) : null;
     for (let n = 1; next; n++) {
       const bytes = await next;
       next = n < shards.length ? fetchShard(shards[n]) : null;
-      for (const { start, stop, put } of this.#wanted) {
+      next?.catch(() => {});
+      for (const { start, stop, put } of wanted) {
         const first = Math.max(start, offset), last = Math.min(stop, offset + bytes.length);
-        if (first < last) put(first - start, bytes.subarray(first - offset, last - offset));
+        if (first >= last) continue;
+        if (first > this.arrived && start >= offset) {
+          this.arrived = first;
+          await use();
+        }
+        put(first - start, bytes.subarray(first - offset, last - offset));
       }
       offset += bytes.length;
+      // Until then, the browser holds a copy of what was written.
+      await this.gpu.device.queue.onSubmittedWorkDone();
     }
-    this.#wanted = [];
+    this.arrived = Infinity;
+    await use();
   }
 
   reset() {
@@ -319,16 +446,6 @@ class Store {
     for (const [buffer] of this.#states) encoder.clearBuffer(buffer);
     this.gpu.device.queue.submit([encoder.finish()]);
     for (const [buffer, bytes] of this.#states) if (bytes) this.gpu.write(buffer, 0, bytes);
-  }
-
-  /** Frees what only the setup needed. */
-  keep(buffers) {
-    for (const [id, buffer] of this.#shared) {
-      if (!buffers.has(buffer) && !this.#states.some(([state]) => state === buffer)) {
-        buffer.destroy();
-        this.#shared.delete(id);
-      }
-    }
   }
 }
 
@@ -340,7 +457,8 @@ class Player {
   #slices = new Map();
   #stages = [{ steps: [] }];
   #sized = null;
-  #staging = null;
+  #held;
+  #setup = [];
   /** How many stages of the last call were submitted. */
   #ran = 0;
 
@@ -370,9 +488,30 @@ class Player {
     }
     this.words = new Int32Array(words);
     this.params = gpu.buffer(4 * words, GPUBufferUsage.UNIFORM);
-    this.#buffers = plan.buffers.map((spec) =>
-      ["weight", "derived", "state"].includes(spec.kind) ? store.get(spec, this.values[spec.nbytes]) : gpu.buffer(16));
+    // Only buffers that something uses are wanted, and a derived one is made by the first graph to need it.
+    const needed = new Set([...plan.steps, ...this.undos.flat(), ...plan.outputs].flatMap(({ buffers = [] }) => buffers));
+    const hold = (n) => {
+      const spec = plan.buffers[n];
+      if (!["weight", "derived", "state"].includes(spec.kind)) return;
+      (this.#held[n] ??= store.get(spec, this.values[spec.nbytes])).users++;
+    };
+    this.#held = [];
+    this.needed = [...needed];
+    needed.forEach(hold);
+    for (const step of plan.setup.toReversed()) {
+      const made = step.buffers.filter((n, at) => plan.shaders[step.shader].writes[at] && this.#held[n]);
+      if (!made.some((n) => (this.#held[n].maker ??= this) === this)) continue;
+      this.#setup.push(step);
+      step.buffers.forEach(hold);
+    }
+    this.#buffers = plan.buffers.map(({ kind }) => (["input", "output", "scratch", "status"].includes(kind) ? gpu.buffer(16) : null));
     this.status = this.#buffers[plan.buffers.findIndex(({ kind }) => kind === "status")];
+    this.#writeParams();
+  }
+
+  /** Whether a call submits all its work before it first waits, and never has to be undone. */
+  get isImmediate() {
+    return this.#stages.length === 1 && !this.undos.length;
   }
 
   async compile() {
@@ -380,32 +519,55 @@ class Player {
       this.#pipelines.set(shader, await this.gpu.compile(this.plan.shaders[shader], params.length > 0))));
   }
 
-  /** Computes what follows from the weights alone. Gives the buffers that calls use. */
-  async setUp() {
-    this.#writeParams();
-    if (this.plan.setup.length) await this.#submit(this.plan.setup, []);
-    this.#groups.clear();
-    const users = [...this.plan.steps, ...this.undos.flat(), ...this.plan.outputs];
-    return users.flatMap(({ buffers = [] }) => buffers.map((n) => this.#buffers[n]));
+  /** Computes what follows from the weights that have arrived, and frees those that nothing else needs. */
+  async setUp(arrived) {
+    const isReady = (step) => step?.buffers.every((n) => !this.#held[n] || this.#held[n].complete <= arrived);
+    while (isReady(this.#setup.at(-1))) {
+      const step = this.#setup.pop(), { shader, params, buffers } = step, encoder = this.gpu.device.createCommandEncoder();
+      this.#pipelines.set(shader, await this.gpu.compile(this.plan.shaders[shader], params.length > 0));
+      this.#take(buffers);
+      this.#encode(encoder, [step]);
+      this.gpu.device.queue.submit([encoder.finish()]);
+      this.#groups.clear();
+      for (const n of buffers) if (this.#held[n] && !--this.#held[n].users) this.#buffers[n].destroy();
+    }
+    if (arrived === Infinity) {
+      this.#take(this.needed);
+      if (this.status) await this.#submit(this.gpu.device.createCommandEncoder(), []);
+    }
+    return !this.#setup.length;
   }
 
-  async run(inputs) {
+  #take(buffers) {
+    for (const n of buffers) this.#buffers[n] ??= this.#held[n].buffer();
+  }
+
+  /** With `keep`, tensors stay on the GPU. */
+  async run(inputs, keep) {
     this.#ran = 0;
-    const { plan } = this, symbols = bind(plan.interface, inputs);
+    const { plan, gpu } = this, symbols = bind(plan.interface, inputs);
     for (const [number, { steps, readback }] of this.#stages.entries()) {
       this.#resize(symbols, number);
+      const encoder = gpu.device.createCommandEncoder();
+      const copy = (from, to) => encoder.copyBufferToBuffer(from, 0, to, 0, Math.min(from.size, to.size));
       for (const [n, port] of number ? [] : plan.inputs.entries()) {
-        for (const [buffer, bytes] of port.dtype ? this.#pages(port, inputs[n]) : []) this.gpu.write(buffer, 0, bytes);
+        if (!port.dtype || !port.buffers.length) continue;
+        if (inputs[n].data) for (const [buffer, bytes] of this.#pages(port, inputs[n])) gpu.write(buffer, 0, bytes);
+        else inputs[n].pagesOn(gpu).forEach((page, at) => copy(page, this.#buffers[port.buffers[at]]));
       }
+      if (this.status) encoder.clearBuffer(this.status);
+      this.#encode(encoder, steps);
+      this.#ran++;
       if (!readback) {
-        const results = plan.outputs.map((port) => this.#result(port));
-        this.#ran++;
-        await this.#submit(steps, plan.outputs.flatMap((port, n) => (port.dtype ? this.#pages(port, results[n]) : [])));
+        const results = plan.outputs.map((port) => this.#result(port, keep));
+        for (const [n, port] of plan.outputs.entries()) {
+          results[n]?.pages?.forEach((page, at) => copy(this.#buffers[port.buffers[at]], page));
+        }
+        await this.#submit(encoder, plan.outputs.flatMap((port, n) => (results[n]?.data ? this.#pages(port, results[n]) : [])));
         return results;
       }
       const word = new BigInt64Array(1);
-      this.#ran++;
-      await this.#submit(steps, [[this.#buffers[readback.buffer], bytesOf(word)]]);
+      await this.#submit(encoder, [[this.#buffers[readback.buffer], bytesOf(word)]]);
       symbols.set(readback.symbol, word[0]);
     }
   }
@@ -419,10 +581,11 @@ class Player {
   }
 
   /** A number, or a tensor that is yet to be filled. */
-  #result(port) {
+  #result(port, keep) {
     if (!port.dtype) return "size" in port ? this.values[port.size] : plain(port);
     const sizes = port.shape.map((row) => this.values[row]);
-    return tensorOf(port.dtype, sizes.filter((size, dim) => size !== 1 || !port.optional?.includes(dim - sizes.length)));
+    const shape = sizes.filter((size, dim) => size !== 1 || !port.optional?.includes(dim - sizes.length));
+    return keep ? new DeviceTensor(this.gpu, port.dtype, shape, this.plan.page_bytes) : tensorOf(port.dtype, shape);
   }
 
   #pages({ buffers }, { data }) {
@@ -484,35 +647,10 @@ class Player {
     pass.end();
   }
 
-  /** Runs the steps, and fills the bytes of each of `reads` from its buffer. */
-  async #submit(steps, reads) {
-    const { gpu, values } = this, encoder = gpu.device.createCommandEncoder(), status = new Uint32Array(4);
-    if (this.status) encoder.clearBuffer(this.status);
-    this.#encode(encoder, steps);
-    const all = this.status ? [...reads, [this.status, bytesOf(status)]] : reads;
-    // One staging buffer takes them all, unless that is more than a buffer may hold.
-    const batches = [{ size: 0, parts: [] }];
-    for (const [buffer, bytes] of all) {
-      if (batches.at(-1).size + bytes.length > this.plan.page_bytes) batches.push({ size: 0, parts: [] });
-      batches.at(-1).parts.push([buffer, bytes, batches.at(-1).size]);
-      batches.at(-1).size += roundUp(bytes.length, 8);
-    }
-    if ((this.#staging?.size ?? -1) < batches[0].size) {
-      this.#staging?.destroy();
-      this.#staging = gpu.buffer(batches[0].size, GPUBufferUsage.MAP_READ);
-    }
-    const stagings = batches.map(({ size }, n) => (n ? gpu.buffer(size, GPUBufferUsage.MAP_READ) : this.#staging));
-    for (const [n, { parts }] of batches.entries()) {
-      for (const [buffer, bytes, at] of parts) encoder.copyBufferToBuffer(buffer, 0, stagings[n], at, roundUp(bytes.length, 4));
-    }
-    gpu.device.queue.submit([encoder.finish()]);
-    for (const [n, staging] of stagings.entries()) {
-      await staging.mapAsync(GPUMapMode.READ);
-      const mapped = new Uint8Array(staging.getMappedRange());
-      for (const [, bytes, at] of batches[n].parts) bytes.set(mapped.subarray(at, at + bytes.length));
-      if (n) staging.destroy();
-      else staging.unmap();
-    }
+  /** As `Gpu.submit`, and then throws what the status says. */
+  async #submit(encoder, reads) {
+    const { values } = this, status = new Uint32Array(4);
+    await this.gpu.submit(encoder, this.status ? [...reads, [this.status, bytesOf(status)]] : reads);
     if (status[0]) {
       const fault = this.plan.faults[status[0] - 1], [value] = new BigInt64Array(status.slice(1, 3).buffer);
       throw new RangeError(filled(fault.message, [value, ...fault.values.map((row) => values[row])]));
@@ -522,30 +660,82 @@ class Player {
 
 // The model
 
-async function chooseDevice(manifest, wanted) {
+async function bestAdapter() {
   const adapter = await navigator.gpu?.requestAdapter({ powerPreference: "high-performance" });
-  if (!adapter) {
-    const why = navigator.gpu ? "it finds no GPU that it can use" : isSecureContext ? "use a current Chrome, Edge, Firefox or Safari" : "open the page over https or from localhost";
-    throw new Error(`WebGPU is not available in this browser: ${why}.`);
-  }
-  const variant = manifest.plans.find(({ name, features, language, limits, subgroup, fallback }) =>
-    (wanted ? name === wanted : !fallback || adapter.info.isFallbackAdapter) &&
-    (adapter.info.subgroupMinSize ?? 4) >= (subgroup ?? 0) &&
-    features.every((feature) => adapter.features.has(feature)) &&
+  if (adapter) return adapter;
+  let advice = "Open the page over https, or from localhost.";
+  if (navigator.gpu) advice = "It finds no GPU that it can use. Turn on hardware acceleration in its settings, update the graphics driver, or try another browser.";
+  else if (isSecureContext) advice = "Use a current Chrome, Edge, Firefox or Safari.";
+  throw new Error(`WebGPU is not available in this browser. ${advice}`);
+}
+
+function canRun({ info, features: has, limits: allowed }, { features, language, limits, subgroup = 0, matrices = [] }) {
+  const hasShape = ({ terms, sums, m, n, k, lanes }) => info.subgroupMaxSize === lanes && info.subgroupMatrixConfigs?.some((own) =>
+    own.componentType === terms && own.resultComponentType === sums && own.M === m && own.N === n && own.K === k);
+  return (info.subgroupMinSize ?? 4) >= subgroup && matrices.every(hasShape) &&
+    features.every((feature) => has.has(feature)) &&
     language.every((feature) => navigator.gpu.wgslLanguageFeatures?.has(feature)) &&
-    Object.entries(limits).every(([limit, least]) => adapter.limits[limit] >= least));
-  if (!variant) throw new Error(`This site has no plan ${wanted ? `"${wanted}" ` : ""}that this adapter can run.`);
+    Object.entries(limits).every(([limit, least]) => allowed[limit] >= least);
+}
+
+/** A device with the plan compiled and the weights on it. */
+async function start(manifest, variant, source, seed, onProgress) {
+  const adapter = await bestAdapter(), { description, vendor, architecture } = adapter.info;
   const device = await adapter.requestDevice({ requiredFeatures: variant.features, requiredLimits: variant.limits });
-  const { description, vendor, architecture } = adapter.info;
-  return { device, variant, name: description || `${vendor} ${architecture}`.trim() || "unnamed adapter" };
+  const gpu = new Gpu(device), store = new Store(gpu, manifest, seed);
+  const total = [variant, ...manifest.shards].reduce((sum, { bytes }) => sum + bytes, 0);
+  let loaded = 0, isOver = false;
+  const get = (entry) => download(source, entry, (bytes) => {
+    if (isOver) throw new Error("Another download failed.");
+    onProgress((loaded += bytes), total);
+  });
+  try {
+    const plans = JSON.parse(new TextDecoder().decode(await get(variant)));
+    return await gpu.guarded(async () => {
+      const players = plans.map((one) => new Player(gpu, store, one));
+      const entries = manifest.methods.flatMap(([, method]) => method.stored);
+      const stored = new Map(entries.map(([, entry]) => [entry, entry.key ? store.hostCopy(entry.key) : null]));
+      // A later graph may use what an earlier one derives, so it waits for that one.
+      async function setUp() {
+        for (const player of players) if (!(await player.setUp(store.arrived))) return;
+      }
+      await Promise.all([store.fill(get, setUp), ...players.map((player) => player.compile())]);
+      store.reset();
+      return { gpu, store, players, stored, variant, adapter: description || `${vendor} ${architecture}`.trim() || "unnamed adapter" };
+    });
+  } catch (error) {
+    isOver = true;
+    device.destroy();
+    throw error;
+  }
+}
+
+/** With the first plan that fits the adapter and compiles. */
+async function startBest(manifest, wanted, ...rest) {
+  const adapter = await bestAdapter();
+  const isWanted = ({ name, fallback }) => (wanted ? name === wanted : !fallback || adapter.info.isFallbackAdapter);
+  let failure = new Error(`This site has no plan ${wanted ? `"${wanted}" ` : ""}that this adapter can run.`);
+  for (const variant of manifest.plans.filter((one) => isWanted(one) && canRun(adapter, one))) {
+    try {
+      return await start(manifest, variant, ...rest);
+    } catch (error) {
+      if (!(error instanceof CompileError)) throw error;
+      console.warn(`etwgpu: the plan "${variant.name}" cannot be used. ${error.message}`);
+      failure = error;
+    }
+  }
+  throw failure;
 }
 
 /** Runs a method's steps. One that fails leaves the states as they were before the first. */
-async function play(method, players, slots) {
+async function play(method, players, slots, keep) {
   const started = [];
   try {
     for (let position = 0; position < method.steps.length; ) {
       const step = method.steps[position++], inputs = step.inputs.map((slot) => slots.get(slot));
+      if (!("graph" in step)) {
+        for (const [n, input] of inputs.entries()) if (input instanceof DeviceTensor) inputs[n] = await input.read();
+      }
       if ("target" in step) {
         if (!(inputs[0].data?.every(Boolean) ?? inputs[0])) position = step.target;
         continue;
@@ -553,7 +743,7 @@ async function play(method, players, slots) {
       let results = inputs;
       if ("graph" in step) {
         started.push(players[step.graph]);
-        results = await players[step.graph].run(inputs);
+        results = await players[step.graph].run(inputs, keep);
       } else if (step.item) {
         const [item] = inputs[0].data;
         results = [typeof item === "bigint" ? exact(item) : item];
@@ -561,53 +751,38 @@ async function play(method, players, slots) {
       step.outputs.forEach((slot, n) => slots.set(slot, results[n]));
     }
   } catch (error) {
-    for (const player of started.reverse()) player.undo();
+    for (const player of started.reverse()) if (player.undos.length) player.undo();
     throw error;
   }
 }
 
-export async function load(url, { onProgress = () => {}, plan, seed, cache: useCache = true } = {}) {
+export async function load(url, { onProgress = () => {}, plan, seed, cache: useCache = true, stallSeconds = 30 } = {}) {
   const given = new URL(url, globalThis.location?.href);
   const base = given.pathname.endsWith(".json") ? given : new URL(given.pathname.replace(/\/?$/, "/model.json"), given);
-  const manifest = await (await fetched(base)).json().catch(() => null);
-  if (!manifest?.plans) throw new Error(`${base} is cut off, or is not from \`etwgpu web\`.`);
-  if (manifest.version > VERSION) throw new Error(`${base} needs the etwgpu.js that was written with it.`);
-  const { device, variant, name: adapter } = await chooseDevice(manifest, plan);
+  const manifest = await manifestAt(base, stallSeconds), methods = new Map(manifest.methods);
+  const source = { base, stallSeconds, cache: useCache ? await openCache(base, manifest).catch(() => null) : null };
   const first = seed == null ? crypto.getRandomValues(new BigInt64Array(1)) : BigInt64Array.of(BigInt(seed));
-  const gpu = new Gpu(device), store = new Store(gpu, manifest, first), methods = new Map(manifest.methods);
-  let players, stored, loaded = 0, queue = Promise.resolve();
-  try {
-    const cache = useCache ? await openCache(base, manifest).catch(() => null) : null;
-    const total = manifest.shards.reduce((sum, { bytes }) => sum + bytes, variant.bytes);
-    const get = (entry) => download(base, entry, cache, (bytes) => onProgress((loaded += bytes), total));
-    const plans = JSON.parse(new TextDecoder().decode(await get(variant)));
-    await gpu.guarded(async () => {
-      players = plans.map((one) => new Player(gpu, store, one));
-      const entries = [...methods.values()].flatMap((method) => method.stored);
-      stored = new Map(entries.map(([, entry]) => [entry, entry.key ? store.hostCopy(entry.key) : null]));
-      await Promise.all([store.fill(get), ...players.map((player) => player.compile())]);
-      store.reset();
-      const used = [];
-      for (const player of players) used.push(await player.setUp());
-      store.keep(new Set(used.flat()));
-    });
-  } catch (error) {
-    device.destroy();
-    throw error;
-  }
+  const { gpu, store, players, stored, variant, adapter } = await startBest(manifest, plan, source, first, onProgress);
+  let queue = Promise.resolve();
 
-  function inTurn(work) {
-    const result = queue.then(() => gpu.guarded(work));
-    queue = result.catch(() => {});
+  /** The next in turn need not wait for the results of `immediate` work. */
+  function inTurn(work, immediate) {
+    const begun = queue.then(() => ({ result: gpu.guarded(work, immediate) }));
+    const result = begun.then(({ result }) => result);
+    queue = (immediate ? begun : result).catch(() => {});
     return result;
   }
 
-  async function run(inputs = [], name = methods.size === 1 ? [...methods.keys()][0] : "forward") {
+  async function run(inputs = [], name = methods.size === 1 ? [...methods.keys()][0] : "forward", { onDevice = false } = {}) {
     const method = methods.get(name);
     if (!method) throw new Error(`This model has no method "${name}". Its methods are: ${[...methods.keys()].join(", ")}.`);
-    const { list } = method.inputs, names = list.map((input) => input.name), keys = Object.keys(inputs);
+    const { list } = method.inputs, names = list.map((input) => input.name), takes = `This method takes (${names.join(", ")})`;
+    if (typeof inputs !== "object" || ArrayBuffer.isView(inputs) || (inputs?.shape && !names.includes("shape"))) {
+      throw new TypeError(`${takes} in an array, or by name. Wrap a tensor like this: [{ data, shape }].`);
+    }
+    const keys = Array.isArray(inputs) ? inputs : Object.keys(inputs ?? {});
     if (keys.length !== list.length || !(Array.isArray(inputs) || names.every((key) => keys.includes(key)))) {
-      throw new TypeError(`This method takes (${names.join(", ")}), but got ${Array.isArray(inputs) ? keys.length : `(${keys.join(", ")})`}.`);
+      throw new TypeError(`${takes}, but got ${Array.isArray(inputs) ? keys.length : `(${keys.slice(0, 20).join(", ")})`}.`);
     }
     const own = Array.isArray(inputs) ? inputs : names.map((key) => inputs[key]);
     const values = list.map((input, n) => converted(input, own[n]));
@@ -617,19 +792,24 @@ export async function load(url, { onProgress = () => {}, plan, seed, cache: useC
     for (const [slot, entry] of method.stored) {
       slots.set(slot, entry.dtype ? tensorOf(entry.dtype, entry.shape, stored.get(entry)) : plain(entry));
     }
-    await inTurn(() => play(method, players, slots));
+    const written = list.find(({ slot }, n) => method.changed.includes(slot) && !own[n].data);
+    if (written) throw new TypeError(`${written.name}: the model writes to this argument, so it cannot be on the GPU.`);
+    const isImmediate = method.steps.length === 1 && players[method.steps[0].graph]?.isImmediate;
+    await inTurn(() => play(method, players, slots, onDevice), isImmediate);
     for (const [n, { slot }] of list.entries()) {
-      if (method.changed.includes(slot)) slots.get(slot).data.forEach((value, at) => (own[n].data[at] = value));
+      if (!method.changed.includes(slot)) continue;
+      const changed = slots.get(slot);
+      (changed.data ?? (await changed.read()).data).forEach((value, at) => (own[n].data[at] = value));
     }
     return Object.fromEntries(method.outputs.map(({ name, slot }) => [name, slots.get(slot)]));
   }
 
   async function sample() {
     if (!manifest.sample) return null;
-    const bytes = await download(base, manifest.sample), { method, inputs, outputs } = manifest.sample;
+    const bytes = await download({ base, stallSeconds }, manifest.sample), { method, inputs, outputs } = manifest.sample;
     const read = (side) => Object.fromEntries(side.map(([name, entry]) =>
       [name, entry.dtype ? tensorOf(entry.dtype, entry.shape, bytes.subarray(entry.place[0])) : plain(entry)]));
-    return { method, inputs: read(inputs), outputs: read(outputs) };
+    return { method, inputs: read(inputs), outputs: read(outputs), half: Boolean(manifest.sample.half) };
   }
 
   const signature = ({ inputs, outputs }) => ({
@@ -638,11 +818,12 @@ export async function load(url, { onProgress = () => {}, plan, seed, cache: useC
   });
   return {
     title: manifest.title, adapter, plan: variant.name, lost: gpu.lost, run, sample,
+    chat: manifest.chat, file: (name) => download(source, manifest.files[name]),
     methods: new Map([...methods].map(([name, method]) => [name, signature(method)])),
-    reset: () => inTurn(async () => store.reset()),
+    reset: () => inTurn(async () => store.reset(), true),
     dispose() {
       gpu.failure ??= "This model is disposed. Load it again.";
-      device.destroy();
+      gpu.device.destroy();
     },
   };
 }
