@@ -54,7 +54,8 @@ def _write_page(args: argparse.Namespace) -> list[str]:
 
 
 def _write_chat(args: argparse.Namespace) -> list[str]:
-    from etwgpu.llm import for_browser, layout
+    from etwgpu.llm import layout
+    from etwgpu.llm.browser.chat import chat_of
     from etwgpu.llm.text import LanguageModel
 
     path = args.program / layout.PROGRAM
@@ -63,9 +64,7 @@ def _write_chat(args: argparse.Namespace) -> list[str]:
             f"{args.program} has no {layout.PROGRAM}. Name a .pte, or a folder of `etwgpu export`."
         )
     with LanguageModel(path, max_sequences=1, cache_bytes=0, device=args.device) as opened:
-        if opened.takes_images:
-            common.note("This model also takes images, but its chat page takes only text.")
-        chat = for_browser.chat_of(opened)
+        chat = chat_of(opened, common.note)
     title = args.program.resolve().name
     return site.write_chat(path, args.output, *chat, title=title, progress=common.progress, note=common.note)
 

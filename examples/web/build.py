@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 import etwgpu
-from etwgpu.llm.for_browser import chat_of
+from etwgpu.llm.browser.chat import chat_of
 from etwgpu.web import server, site
 
 

@@ -24,8 +24,8 @@ CONFIGS = {
 }
 
 
-@pytest.mark.parametrize("family", ["t5", pytest.param("bart", marks=pytest.mark.slow)])
-def test_texts_give_transformers_answers_alone_and_together(family, tmp_path):
+def small_text_model(family):
+    """Eager's model, its tokenizer, its answer to a text, and the most tokens that one has."""
     config = transformers.AutoConfig.for_model(family, **SMALL | CONFIGS[family])
     eager = random_weights(transformers.AutoModelForSeq2SeqLM.from_config(config))
     eager.generation_config.forced_bos_token_id = 5 if family == "bart" else None
@@ -36,8 +36,13 @@ def test_texts_give_transformers_answers_alone_and_together(family, tmp_path):
         tokens = eager.generate(torch.tensor([tokenizer.encode(text)]), max_length=12, do_sample=False)[0]
         return tokenizer.decode([token for token in tokens[2 if family == "bart" else 1 :] if token != 93])
 
+    return eager, tokenizer, answer, 10 if family == "bart" else 11
+
+
+@pytest.mark.parametrize("family", ["t5", pytest.param("bart", marks=pytest.mark.slow)])
+def test_texts_give_transformers_answers_alone_and_together(family, tmp_path):
+    eager, tokenizer, answer, most = small_text_model(family)
     texts = ["x", "A-text-of-more-letters-than-a-chunk-has", "A-text-of-fewer", "Z?" * 32, "x"]
-    most = 10 if family == "bart" else 11
     wanted = list(map(answer, texts))
     assert len(set(wanted)) > 2
     with etwgpu.LanguageModel(exported(saved(eager, tmp_path / family, tokenizer)), max_sequences=3) as model:
@@ -49,6 +54,24 @@ def test_texts_give_transformers_answers_alone_and_together(family, tmp_path):
             model.generate("x" * 65)
         with pytest.raises(etwgpu.InputError, match="takes no audio, but got talk.wav"):
             model.generate(audio="talk.wav")
+
+
+def transformers_segments(eager, processor, samples, **options):
+    """Their texts, their starts, and the language."""
+    seconds = len(samples) / RATE
+    long = {"truncation": False, "padding": "longest"} if seconds > 2 else {}
+    features = processor(samples, sampling_rate=RATE, return_tensors="pt", **long).input_features
+    theirs = {"task": "transcribe"} | {
+        name.replace("timest", "return_timest"): x for name, x in options.items()
+    }
+    (segments,) = eager.generate(features, return_segments=True, **theirs)["segments"]
+    first_special = eager.generation_config.eos_token_id
+    texts = [
+        processor.tokenizer.decode([t for t in s["tokens"].tolist() if t < first_special]) for s in segments
+    ]
+    starts = [min(float(segment["start"]), seconds) for segment, text in zip(segments, texts) if text]
+    detected = processor.tokenizer.decode(eager.detect_language(features, num_segment_frames=200))
+    return list(filter(None, texts)), starts, options.get("language", detected.strip("<|>"))
 
 
 @pytest.fixture(scope="module")
@@ -70,23 +93,11 @@ def whisper(tmp_path_factory):
 )
 def test_speech_gives_transformers_text_and_times(seconds, options, whisper):
     eager, processor, model = whisper
-    samples = noise(seconds)
-    long = {"truncation": False, "padding": "longest"} if seconds > 2 else {}
-    features = processor(samples, sampling_rate=RATE, return_tensors="pt", **long).input_features
-    theirs = {"task": "transcribe"} | {
-        name.replace("timest", "return_timest"): x for name, x in options.items()
-    }
-    (segments,) = eager.generate(features, return_segments=True, **theirs)["segments"]
-    first_special = eager.generation_config.eos_token_id
-    texts = [
-        processor.tokenizer.decode([t for t in s["tokens"].tolist() if t < first_special]) for s in segments
-    ]
-    transcript = model.generate(audio=samples, **options)
-    assert list(transcript) == list(filter(None, texts)) != []
-    starts = [min(float(segment["start"]), seconds) for segment, text in zip(segments, texts) if text]
+    texts, starts, language = transformers_segments(eager, processor, noise(seconds), **options)
+    transcript = model.generate(audio=noise(seconds), **options)
+    assert list(transcript) == texts != []
     assert [segment.start for segment in transcript.segments] == pytest.approx(starts)
-    detected = processor.tokenizer.decode(eager.detect_language(features, num_segment_frames=200))
-    assert transcript.language == options.get("language", detected.strip("<|>"))
+    assert transcript.language == language
 
 
 @pytest.mark.parametrize(

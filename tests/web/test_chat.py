@@ -5,24 +5,10 @@ from playwright.sync_api import Error, expect
 
 import etwgpu
 from etwgpu import cli
-from etwgpu.llm.for_browser import chat_of
-from etwgpu.web import site
 from tests.browser import HOLD_RESULTS, served
+from tests.chats import PATIENCE, opened, send, turns, write
 from tests.language_models import letters, random_model, saved
 from tests.llm.test_families import FAMILIES
-
-PATIENCE = {"timeout": 120_000}
-LOAD = "async () => { window.chat = await (await import('./etwgpu-chat.js')).loadChat('.'); }"
-GENERATE = """async ([prompt, options]) => {
-    const reply = chat.generate(prompt, options), pieces = [];
-    for await (const piece of reply) pieces.push(piece);
-    return { ...reply, pieces };
-}"""
-
-
-def write(source, folder):
-    with etwgpu.LanguageModel(source, max_sequences=1, cache_bytes=0) as model:
-        site.write_chat(model.path, folder, *chat_of(model), targets=["software", "portable"])
 
 
 @pytest.fixture(scope="module")
@@ -30,16 +16,6 @@ def url(chatty, tmp_path_factory):
     write(chatty[0], folder := tmp_path_factory.mktemp("chat"))
     with served(folder) as url:
         yield url
-
-
-def opened(page, url):
-    page.goto(f"{url}style.css")
-    page.evaluate(LOAD)
-    return lambda prompt, **options: page.evaluate(GENERATE, [prompt, options])
-
-
-def turns(*contents):
-    return [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(contents)]
 
 
 def test_replies_are_eagers_reuse_the_cache_and_follow_their_options(page, url, chatty):
@@ -63,11 +39,6 @@ def test_replies_are_eagers_reuse_the_cache_and_follow_their_options(page, url, 
     for prompt, options, message in [("a", {"topP": 0}, "topP must be"), ([1], {}, "must be a string")]:
         with pytest.raises(Error, match=message):
             generate(prompt, **options)
-
-
-def send(page, text):
-    page.fill("textarea", text)
-    page.click("#send", **PATIENCE)
 
 
 def test_the_page_keeps_a_long_message_and_never_cuts_a_reply_off_unasked(page, url, chatty):

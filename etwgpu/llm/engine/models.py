@@ -48,6 +48,8 @@ def model_of(program: Program, sequences: int, cache_bytes: int) -> "Model":
 
 class Model(abc.ABC):
     cache: Cache
+    # What each input of a step without pictures holds.
+    input_roles: list[str]
     # What it has run so far.
     runners: dict[Hashable, GraphRunner]
 
@@ -71,9 +73,12 @@ class Model(abc.ABC):
     def runner(self, step: Step) -> GraphRunner:
         if (variant := self._variant(step)) not in self.runners:
             if layout.ENCODE in self.program.method_names and not self._encoder:
-                self._encoder = self._prepared(self._with_own_states(_graph_of(self.program, layout.ENCODE)))
+                self._encoder = self._prepared(self.encoder_graph())
             self.runners[variant] = self._prepared(self.graph(step))
         return self.runners[variant]
+
+    def encoder_graph(self) -> Graph:
+        return self._with_own_states(_graph_of(self.program, layout.ENCODE))
 
     def forget(self) -> None:
         """The states may have been lost."""
@@ -121,6 +126,8 @@ class SingleModel(Model):
         graph = program.method().sole_executable.graph
         self._kinds = _tensor_types(graph)
         self._tokens_at = 0 if len(self._kinds[0].shape) == 2 else 1
+        self.input_roles = ["start" if self._kinds[1 - self._tokens_at].shape == (1,) else "range"]
+        self.input_roles.insert(self._tokens_at, "tokens")
         length = self._kinds[self._tokens_at].shape[1]
         if sym.low(length) > 1:
             raise Unsupported(
@@ -136,7 +143,7 @@ class SingleModel(Model):
         if sequence.source:
             self._source_row(sequence.source)
         tokens, positions = self._kinds[self._tokens_at], self._kinds[1 - self._tokens_at]
-        count = 1 if positions.shape == (1,) else step.length
+        count = 1 if "start" in self.input_roles else step.length
         inputs: list[Array] = [np.arange(sequence.fed, sequence.fed + count, dtype=positions.dtype.numpy)]
         inputs.insert(self._tokens_at, np.array([_tokens(sequence, step.length)], tokens.dtype.numpy))
         return inputs
@@ -181,6 +188,7 @@ class PagedModel(Model):
             program,
             Limits(context, short_context, sequences, LEAST_CHUNK, chunk if chunk >= LEAST_CHUNK else 1),
         )
+        self.input_roles = ["tokens", "positions", "slots", "rows"]
         self._states = {state.name: self._pooled(state, rows) for state in graph.states}
         self._tower: GraphRunner | None = None
         # A picture that is longer than a piece of the prompt is needed again.

@@ -1,6 +1,11 @@
 import type { LoadOptions, Model } from "./etwgpu.js";
 
-export interface Message { role: string; content: string }
+declare const picture: unique symbol;
+/** An image that is scaled and cut for one chat. It keeps its features, so give the same one in later turns. */
+export interface Picture { readonly [picture]: true }
+
+/** Its images go before its text. */
+export interface Message { role: string; content: string; images?: readonly Picture[] }
 
 export interface GenerateOptions {
   /** 0, the default, takes the likeliest token. */
@@ -27,11 +32,32 @@ export interface Reply extends AsyncIterable<string> {
   readonly tokensPerSecond: number;
 }
 
+export interface TranscribeOptions extends GenerateOptions {
+  /** A code such as "fr". By default the model detects it. */
+  language?: string;
+  task?: "transcribe" | "translate";
+  /** Without them, audio that fits one window is one segment. */
+  timestamps?: boolean;
+}
+
+/** Its pieces are the texts of its segments, whose times are in seconds. */
+export interface Transcript extends Reply {
+  readonly language: string | null;
+  readonly segments: readonly { start: number; end: number; text: string }[];
+}
+
 export interface Chat extends Pick<Model, "title" | "adapter" | "plan" | "lost" | "dispose"> {
   /** The most tokens of a prompt with its reply. */
   readonly context: number;
+  readonly takesImages: boolean;
+  readonly takesAudio: boolean;
+  /** An encoder-decoder does not: it answers one text. */
+  readonly converses: boolean;
   /** Throws at once if the prompt does not fit. Replies take turns. */
   generate(prompt: string | readonly Message[], options?: GenerateOptions): Reply;
+  image(source: ImageBitmapSource): Promise<Picture>;
+  /** A file, or one channel at the model's rate, which for Whisper is 16 kHz. */
+  transcribe(audio: Blob | Float32Array, options?: TranscribeOptions): Transcript;
 }
 
 export function loadChat(url: string | URL, options?: LoadOptions): Promise<Chat>;

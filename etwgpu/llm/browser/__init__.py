@@ -1,0 +1,1 @@
+"""What a chat page needs of a language model."""
