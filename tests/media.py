@@ -127,7 +127,12 @@ def _gemma3():
     processor = transformers.Gemma3Processor(images, tokenizer, _template("<begin>"), 16)
     layers = {"head_dim": 16, "sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
     config = transformers.Gemma3Config(
-        text_config=TEXT | layers, vision_config=TOWER, mm_tokens_per_image=16, image_token_index=94
+        text_config=TEXT | layers,
+        vision_config=TOWER,
+        mm_tokens_per_image=16,
+        image_token_index=94,
+        # Or it only repeats the prompt's last token.
+        tie_word_embeddings=False,
     )
     return config, processor
 

@@ -6,6 +6,7 @@ import io
 
 import numpy as np
 import pytest
+import torch
 from playwright.sync_api import Error, expect
 
 from tests.browser import served
@@ -65,11 +66,13 @@ def upload(page, name, contents):
     params=[pytest.param(name, marks=() if name == QUICK else pytest.mark.slow) for name in VISION_FAMILIES],
 )
 def seeing(request, tmp_path_factory):
-    """The site, transformers' processor, and its answer to messages."""
+    """The site, transformers' processor, and its answer to messages, which may be given other pixels."""
     eager, processor, source = small_vision_model(request.param, tmp_path_factory.mktemp("source"))
 
-    def answer(messages):
+    def answer(messages, pixels=()):
         given = processor.apply_chat_template(messages, tokenize=True, return_dict=True, return_tensors="pt")
+        if pixels:
+            given["pixel_values"] = torch.cat(list(map(torch.tensor, pixels))).view_as(given.pixel_values)
         tokens = eager.generate(**given, max_new_tokens=6)[0, -6:]
         return processor.decode(tokens, skip_special_tokens=True)
 
@@ -82,16 +85,18 @@ def test_images_give_transformers_pixels_and_text_and_the_cache_tells_them_apart
     images = [picture(56, 30), picture(56, 30, seed=1), picture(25, 60, seed=2), picture(301, 77, seed=3)]
     generate = opened(page, url)
     rules = processor.image_processor
-    for image, pixels in zip(
-        images, page.evaluate(READ, [base64.b64encode(png(x)).decode() for x in images])
-    ):
+    read = page.evaluate(READ, [base64.b64encode(png(x)).decode() for x in images])
+    for image, pixels in zip(images, read):
         wanted = rules(images=[[image]], return_tensors="np").pixel_values.ravel()
         levels = np.abs(pixels - wanted) * min(rules.image_std) * 255
         # Each scaling rounds to bytes, and transformers' weights are integers.
         assert levels.max() < 2.5 and levels.mean() < 0.1
     questions = [([0], "What?"), ([0], "Why?"), ([1], "What?"), ([2, 0], "!")]
     replies = [page.evaluate(ASK, question) for question in questions]
-    wanted = [answer(message(*(images[n] for n in numbers), text)) for numbers, text in questions]
+    wanted = [
+        answer(message(*(images[n] for n in numbers), text), [read[n] for n in numbers])
+        for numbers, text in questions
+    ]
     assert [reply["text"] for reply in replies] == wanted and wanted[0] != wanted[2]
     assert replies[1]["promptTokens"] - replies[1]["cachedTokens"] == len("y?[a]")
     assert generate("No-image", maxTokens=6)["text"] == answer(message("No-image"))
