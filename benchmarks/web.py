@@ -16,20 +16,21 @@ from benchmarks.summary import MODELS
 from etwgpu.web import site
 from tests import browser
 
+ORT_MODULE = "./node_modules/onnxruntime-web/dist/ort.webgpu.bundle.min.mjs"
 # Each gives `call`, from the input to a Float32Array.
 OPEN = {
     "etwgpu": """
         const model = await (await import("./etwgpu.js")).load(".", { cache: false });
         const call = async (data) => (await model.run([{ data, shape }])).output.data;""",
     "onnxruntime-web": """
-        const ort = await import("./node_modules/onnxruntime-web/dist/ort.webgpu.bundle.min.mjs");
+        const ort = await import(ortModule);
         const session = await ort.InferenceSession.create("model.onnx", { executionProviders: ["webgpu"] });
         const call = async (data) => {
             const results = await session.run({ x: new ort.Tensor(data, shape) });
             return results[session.outputNames[0]].data;
         };""",
 }
-MEASURE = """async ([shape, integers, calls]) => {
+MEASURE = """async ([shape, integers, calls, ortModule]) => {
     const x = new (integers ? Int32Array : Float32Array)(await (await fetch("x.bin")).arrayBuffer());
     const times = [];
     let began = performance.now(), result;
@@ -44,6 +45,11 @@ MEASURE = """async ([shape, integers, calls]) => {
 }"""
 
 
+def install_ort(folder: Path) -> None:
+    npm = [shutil.which("npm") or "npm", "install", "--silent", "--ignore-scripts", "--prefix", str(folder)]
+    subprocess.run([*npm, "onnxruntime-web@1.31"], check=True)
+
+
 def measure(chromium: Any, folder: Path, runner: str, x: np.ndarray, y: np.ndarray, calls: int) -> list[str]:
     """A new context has cold caches. The runtime is the scripts and WebAssembly that the page asked for."""
     asked: set[str] = set()
@@ -51,7 +57,7 @@ def measure(chromium: Any, folder: Path, runner: str, x: np.ndarray, y: np.ndarr
         page = context.new_page()
         page.goto(f"{url}style.css")
         context.on("request", lambda request: asked.add(request.url.removeprefix(url)))
-        given = [x.shape, x.dtype.kind == "i", calls]
+        given = [x.shape, x.dtype.kind == "i", calls, ORT_MODULE]
         (first, *later), result, adapter = page.evaluate(MEASURE.replace("OPEN", OPEN[runner]), given)
     common.verified(np.reshape(result, y.shape), y)
     code = [(folder / name).read_bytes() for name in asked if name.endswith(("js", ".wasm"))]
@@ -68,11 +74,10 @@ def main() -> None:
     prepare(file for three in files.values() for file in three)
     rows = []
     with tempfile.TemporaryDirectory() as name, browser.chromium() as chromium:
-        npm = [shutil.which("npm") or "npm", "install", "--silent", "--ignore-scripts", "--prefix", name]
-        subprocess.run([*npm, "onnxruntime-web@1.31"], check=True)
+        folder = Path(name)
+        install_ort(folder)
         for model, (ours, theirs, reference) in files.items():
             x, y = np.load(reference.path).values()
-            folder = Path(name)
             site.write(ours.path, folder)
             shutil.copy(theirs.path, folder / "model.onnx")
             x.tofile(folder / "x.bin")

@@ -92,6 +92,7 @@ def test_ray_data_predicts_every_row_in_order(local_ray, tmp_path):
         ("benchmarks.compiled --models bert --precisions f16", "BERT-base"),
         ("benchmarks.speech --no-compile", "As it comes"),
         ("benchmarks.web --models minilm --calls 1", "MiniLM"),
+        ("benchmarks.web_chat", "onnxruntime-web"),
         ("benchmarks.device", "One-op program"),
         ("benchmarks.dynamic --models minilm", "MiniLM"),
         ("benchmarks.memory --models minilm", "MiniLM"),
