@@ -72,6 +72,8 @@ def with_stand_ins(program: ExportedProgram, whole: Iterable[Any]) -> ExportedPr
     draft = Draft(program)
     for node in filter(_needs_stand_in, calls(draft.module)):
         node.target = STAND_INS[node.target]
+        # ATen may have made up a size where the stand-in has a formula, and torch 2.11 cannot equate the two.
+        node.meta.pop("unbacked_bindings", None)
     return draft.finish()
 
 
