@@ -208,11 +208,29 @@ class Driver(abc.ABC):
     def group(self, layout: Layout, bindings: Sequence[Binding]) -> BindGroup: ...
 
     def encode(self, commands: Commands) -> Encoded:
-        return self._encode_counted(commands.pieces(self._early_cuts(len(commands.launches))))
+        return self.encode_counted(self.counted(commands))
 
-    def encode_whole(self, commands: Commands) -> Encoded:
-        """The same, at the least cost to the host, even if the GPU then starts later."""
-        return self._encode_counted(commands.pieces())
+    def counted(self, commands: Commands, whole: bool = False) -> Sequence[Commands]:
+        """The pieces to encode, each with what adds it to the tally. They serve any number of calls.
+
+        `whole` gives those that cost the host least, even if the GPU then starts later.
+        """
+        counted: list[Commands] = []
+        pieces = commands.pieces(() if whole else self._early_cuts(len(commands.launches)))
+        for before, launches, after, clears, _ in pieces:
+            if self.submits_whole:
+                counted.append(Commands(before, [self._count, *launches], after, clears))
+                continue
+            if not counted:
+                before = [*before, (self._one, 0, self.tally, 4 * tally.BEFORE_PASS, 4)]
+            counted.append(Commands(before, [*launches, self._count], after, clears))
+        return counted
+
+    def encode_counted(self, pieces: Sequence[Commands]) -> Encoded:
+        encoded = self._encode(pieces)
+        encoded.flag = None if self.submits_whole else tally.BEFORE_PASS
+        encoded.passes = len(pieces)
+        return encoded
 
     def encode_copies(self, copies: Sequence[Copy], receipt: tuple[GPUBuffer, int] | None = None) -> Encoded:
         """Spares the pass, so at most two of these may follow each other.
@@ -228,20 +246,6 @@ class Driver(abc.ABC):
             copies.append((self._one, 0, buffer, offset + 4 * tally.BEHIND_RECEIPT, 4))
         encoded = self._encode([Commands(copies)])
         encoded.flag = flag
-        return encoded
-
-    def _encode_counted(self, pieces: Sequence[Commands]) -> Encoded:
-        counted: list[Commands] = []
-        for before, launches, after, clears, _ in pieces:
-            if self.submits_whole:
-                counted.append(Commands(before, [self._count, *launches], after, clears))
-                continue
-            if not counted:
-                before = [*before, (self._one, 0, self.tally, 4 * tally.BEFORE_PASS, 4)]
-            counted.append(Commands(before, [*launches, self._count], after, clears))
-        encoded = self._encode(counted)
-        encoded.flag = None if self.submits_whole else tally.BEFORE_PASS
-        encoded.passes = len(pieces)
         return encoded
 
     def _early_cuts(self, launches: int) -> Iterable[int]:

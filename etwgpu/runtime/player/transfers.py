@@ -97,6 +97,8 @@ class Transfer:
         self._down = _Lane(device, Usage.DOWNLOAD)
         self._arranged: tuple[Sequence[Span], Sequence[Span], Commands] | None = None
         self._commands = Commands()
+        # The driver's pieces of those, by whether they are as whole as can be.
+        self._counted: dict[bool, Sequence[Commands]] = {}
         # How many calls in a row have had these commands. New sizes begin at 0, and the first at 1.
         self._streak = 0
         # The next call's commands, if it is like the last.
@@ -116,6 +118,7 @@ class Transfer:
             return
         self._streak = 0 if self._arranged else 1
         self._ahead = None
+        self._counted = {}
         if self._sealed:
             self._sealed = False
             self._up = _Lane(self._device, Usage.UPLOAD)
@@ -162,8 +165,10 @@ class Transfer:
         A call that `overlaps` another finds the GPU busy, and gains nothing by an early start.
         """
         if self._streak:
-            encode = self._driver.encode_whole if self._host_bound or overlaps else self._driver.encode
-            self._ahead = encode(self._commands)
+            whole = self._host_bound or overlaps
+            if whole not in self._counted:
+                self._counted[whole] = self._driver.counted(self._commands, whole)
+            self._ahead = self._driver.encode_counted(self._counted[whole])
             if preserved is not None and self._streak > SEAL_AFTER and self._seconds < SEAL_SECONDS:
                 self._sealed = True
                 self._driver.seal(self._ahead, preserved)
