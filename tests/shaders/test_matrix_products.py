@@ -71,10 +71,12 @@ def test_each_way_to_cut_a_tile(sizes, layout, ending, matrix_device, force, ker
 @pytest.mark.parametrize("number", range(len(matrix_tiles._TILES)))
 def test_every_tile_of_a_gpu(number, matrix_device, force, kernels):
     """Where the device has less workgroup memory than a GPU, the steps are shorter."""
+    m, n, k, *subgroups = list(matrix_tiles._TILES)[number]
+    if matrix_device.target.software:
+        # Its matrices are half as wide. With four times as many, it compiles one shader for minutes.
+        m, n, k = m // 2, n // 2, k // 2
     for terms in ("f16", "i8"):
-        tile = MatrixTile(
-            best_shape(matrix_device.target.matrices, terms), *list(matrix_tiles._TILES)[number]
-        )
+        tile = MatrixTile(best_shape(matrix_device.target.matrices, terms), m, n, k, *subgroups)
         if not tile.fits(matrix_device.target):
             tile = replace(tile, k=tile.k // 2)
         columns, split_k = ENDINGS[number % 4]
