@@ -84,7 +84,7 @@ def _set_encodings() -> None:
     if isinstance(sys.stdin, io.TextIOWrapper):
         encoding = None if sys.stdin.isatty() else "utf-8-sig"
         with contextlib.suppress(io.UnsupportedOperation):
-            sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
+            sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -102,3 +102,6 @@ def test_piped_text_and_arguments_are_utf8_under_an_ascii_locale(tmp_path):
             [*command, *arguments], input=piped.encode(), env=ascii_only, capture_output=True
         )
         assert done.stdout.decode() == expected + "\n", done.stderr
+    done = subprocess.run(command, input="Où ça?\rça\r".encode(), env=ascii_only, capture_output=True)
+    first, _ = done.stdout.decode().splitlines()
+    assert first == expected
