@@ -40,6 +40,11 @@ EXACT = {
     "a test for NaN": lambda x, mask: (mask / mask).isnan() | (x / mask * mask).isnan(),
     "nan_to_num": lambda x, mask: (x / mask * (x > 0)).nan_to_num(1, 2, 3),
     "the largest of hidden scores": lambda x, mask: x.masked_fill(mask == 0, -INF).amax(1),
+    "the inverse root of infinity": lambda x, mask: (x.abs() / mask).rsqrt() == 0,
+    "zero over zero": lambda x, mask: torch.zeros_like(x) / mask,
+    "a division by zero": lambda x, mask: x * mask / 0,
+    "infinity times zero": lambda x, mask: (x / mask * 0).isnan(),
+    "the mean of nothing": lambda x, mask: x[:, :0].mean(1),
     "a compensated sum": kahan,
     "the error of a sum": two_sum,
 }
@@ -51,6 +56,9 @@ CLOSE = {
         x[None, :, :6], x.T[None], x.T[None], mask.bool()
     ),
     "a norm far from zero": lambda x, mask: F.layer_norm(x + 64, (40,)),
+    "a window that starts on a pixel": lambda x, mask: F.interpolate(
+        x[None, None], (6, 24), mode="bilinear", antialias=True
+    ),
     "functions that carry their own error terms": lambda x, mask: torch.stack(
         [(x * 20).exp(), x.abs() ** 7.3, (x * 1e4).sin(), (x / 1e4).expm1(), (x.abs() / 1e4).log1p()]
     ),

@@ -172,13 +172,18 @@ def _filter(x: Tensor, dim: int, axis: Stretch, radius: int) -> Tensor:
     widest = sym.ceil_div(axis.size, sym.max(axis.length - axis.align_corners, 1))
     taps = 2 * radius * sym.max(widest, math.ceil(1 / (axis.factor or 1))) + 1
 
-    def position(out: Size, tap: Size) -> tuple[Expr, Expr]:
-        center = axis.step * (expr.of(out, F32) + 0.5)
-        return (center - spread * radius + 0.5).to(I32).call("max", 0) + tap, center
+    def center(out: Size) -> Expr:
+        return axis.step * (expr.of(out, F32) + 0.5)
+
+    def start(out: Size) -> Expr:
+        return (center(out) - spread * radius + 0.5).to(I32).call("max", 0)
+
+    # Stored, since two kernels may round it to different pixels, which would shift the weights by one.
+    starts = build((axis.length,), start).materialized()
 
     def weight(out: Size, tap: Size) -> Expr:
-        at, center = position(out, tap)
-        distance = ((at - center + 0.5) / spread).call("abs")
+        at = starts.at(out) + tap
+        distance = ((at - center(out) + 0.5) / spread).call("abs")
         return expr.select(
             at < axis.size, _cubic(distance, -0.5) if radius == 2 else (1 - distance).call("max", 0), 0
         )
@@ -187,7 +192,7 @@ def _filter(x: Tensor, dim: int, axis: Stretch, radius: int) -> Tensor:
     weights = where(weights.eq(0), 0, weights / reduce("add", weights, [1])).materialized()
 
     def term(index: Index, tap: Index) -> Expr:
-        at = _clamp(position(index[dim], *tap)[0], axis.size - 1)
+        at = _clamp(starts.at(index[dim]) + tap[0], axis.size - 1)
         share = weights.at(index[dim], *tap)
         return expr.select(share.eq(0), 0, x.at(*index[:dim], at, *index[dim + 1 :]) * share)
 

@@ -14,6 +14,9 @@ _REGROUPED = (*_SUMS, "mul", "div", "fma")
 
 
 def is_fenced(operand: Expr, user: Expr) -> bool:
+    if operand.op == "const":
+        # A known zero folds a product or a quotient, whose result may have been NaN or infinite.
+        return operand.detail == 0 and user.op in ("mul", "div", "quotient")
     if operand.op not in _REGROUPED or user.op not in _REGROUPED:
         return False
     constants = [abs(arg.detail) for arg in operand.args if arg.op == "const"]

@@ -91,7 +91,9 @@ fn sqrt_f32(x: f32) -> f32 {
 
 fn rsqrt_f32(x: f32) -> f32 {
     let root = select(inverseSqrt(x), not_a_number(), (x < 0.0) | isnan_f32(x));
-    return select(root, copysign_f32(infinity(), x), magnitude(x) == 0u);
+    // Fast-math refines an estimate, which gives NaN at both ends.
+    let vanishing = select(root, 0.0, bitcast<u32>(x) == 0x7f800000u);
+    return select(vanishing, copysign_f32(infinity(), x), magnitude(x) == 0u);
 }
 
 fn hypot_f32(a: f32, b: f32) -> f32 {
@@ -118,4 +120,5 @@ fn fmod_f32(a: f32, b: f32) -> f32 {
 fn saturate_f32(x: f32, low: f32, high: f32) -> f32 { return min(max(x, low), high); }
 
 // The value as rounded here. A compiler may otherwise fuse or reorder the arithmetic on its two sides.
-fn settled_f32(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) * unit); }
+// A product with `unit` would not hide a zero, and two exclusive ors would cancel.
+fn settled_f32(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) + (unit - 1u)); }
