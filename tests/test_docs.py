@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from etwgpu import cli, ops
+from etwgpu import cli, custom, ops
 
 ROOT = Path(__file__).parents[1]
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -83,10 +83,14 @@ def test_the_readme_lists_every_page():
 
 
 def test_the_op_table_is_that_of_the_registry():
+    # A user's op stays in the registry until the process ends, but the table lists only ours.
+    custom.formula("tests::unlisted")(lambda x: x)
     assert runpy.run_path(ROOT / "scripts" / "op-table")["table"]() in TEXTS["ops.md"], (
         "Run scripts/op-table."
     )
-    assert all(f"`{name.split('.')[1]}" in TEXTS["ops.md"] for name in ops.names() if "." in name)
+    assert all(
+        f"`{name.split('.')[1]}" in TEXTS["ops.md"] for name in ops.names() - ops.CUSTOM if "." in name
+    )
 
 
 def test_the_page_of_ops_names_each_core_aten_op_that_has_no_lowering():
