@@ -10,7 +10,8 @@ import etwgpu
 from etwgpu import cli
 
 
-def test_the_command_exports_once_and_keeps_stdout_for_the_text(chatty, capsys):
+def test_the_command_exports_once_and_keeps_stdout_for_the_text(chatty, capsys, tmp_path, monkeypatch):
+    monkeypatch.setenv("ETWGPU_CACHE", str(tmp_path))
     for first in (True, False):
         assert cli.main(["generate", str(chatty[0]), "Hello", "--max-tokens", "9", "--context", "60"]) == 0
         out, err = capsys.readouterr()
