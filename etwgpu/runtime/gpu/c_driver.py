@@ -322,6 +322,9 @@ class CDriver(Driver):
         address = self.library.wgpuBufferGetMappedRange(buffer.raw, offset, data.size + -data.size % 4)
         copy_bytes(self._mapped(address, data.size), data, buffer)
 
+    def fill(self, buffer: GPUBuffer, nbytes: int, write: Callable[[Bytes], None]) -> None:
+        write(self._mapped(self.library.wgpuBufferGetMappedRange(buffer.raw, 0, nbytes), nbytes))
+
     def view(self, buffer: GPUBuffer) -> Bytes:
         return self._mapped(
             self.library.wgpuBufferGetConstMappedRange(buffer.raw, 0, buffer.size), buffer.size

@@ -3,13 +3,8 @@
 import ctypes
 import mmap
 import sys
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import c_uint32, c_void_p, pointer
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from etwgpu.errors import DeviceError
 from etwgpu.plan.plan import Shader
@@ -58,8 +53,6 @@ FIRST_BATCH = 16
 BATCH_GROWTH = 3
 _SLEEP_NANOSECONDS = 50_000_000
 _EMPTY_PASSES = 4
-STAGING_BYTES = 2 << 20
-STAGING_BUFFERS = 2
 
 
 def adapters() -> list[Adapter]:
@@ -147,25 +140,6 @@ class Dawn(CDriver):
         on = TOGGLES_ON if adapter.software else TOGGLES_ON + TOGGLES_ON_GPU
         toggles = dawn_h.toggles(on, TOGGLES_OFF, following=self._cache.descriptor)
         super().__init__(adapter, codes, limits, pointer(toggles.chain))
-        # Each is mapped, or will be once the GPU has read it.
-        self._staging: deque[GPUBuffer] = deque()
-
-    def write(self, buffer: GPUBuffer, offset: int, data: NDArray[Any]) -> None:
-        """Dawn allocates staging memory anew for large writes, which takes longer than filling it."""
-        if not STAGING_BYTES // 16 <= data.nbytes <= STAGING_BYTES:
-            super().write(buffer, offset, data)
-            return
-        if len(self._staging) == STAGING_BUFFERS:
-            staging = self._staging.popleft()
-        else:
-            staging = self.buffer(STAGING_BYTES, Usage.UPLOAD)
-            self.map(staging)
-        self.wait(staging)
-        self.put(staging, 0, np.ravel(data).view(np.uint8))
-        self.unmap(staging)
-        self.run(Commands([(staging, 0, buffer, offset, data.nbytes)]))
-        self.map(staging)
-        self._staging.append(staging)
 
     def shared(self, nbytes: int) -> tuple[GPUBuffer, memoryview] | None:
         if not self._can_share:

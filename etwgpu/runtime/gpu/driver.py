@@ -2,7 +2,7 @@
 
 import abc
 import enum
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import cycle, pairwise
 from typing import Any, ClassVar, NamedTuple, TypeAlias, TypeVar
@@ -316,6 +316,11 @@ class Driver(abc.ABC):
     @abc.abstractmethod
     def put(self, buffer: GPUBuffer, offset: int, data: Bytes) -> None:
         """Copies into a mapped buffer."""
+
+    def fill(self, buffer: GPUBuffer, nbytes: int, write: Callable[[Bytes], None]) -> None:
+        """Has `write` set the first bytes of a mapped buffer, in place if the driver allows that."""
+        write(data := np.empty(nbytes, np.uint8))
+        self.put(buffer, 0, data)
 
     @abc.abstractmethod
     def view(self, buffer: GPUBuffer) -> Bytes:

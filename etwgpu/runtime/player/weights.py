@@ -2,9 +2,8 @@
 
 import contextlib
 import os
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
@@ -15,20 +14,13 @@ from etwgpu.ir.graph import SEED_KEY
 from etwgpu.plan.plan import Buffer
 from etwgpu.runtime.gpu.device import Device
 from etwgpu.runtime.gpu.driver import Commands, GPUBuffer
-
-# A chunk passes through the host's cache on its way from the file to the driver.
-CHUNK_BYTES = 2 << 20
-# The driver holds a copy of every write until it has been submitted and has run.
-FLUSH_BYTES = 16 << 20
-READERS = 4
+from etwgpu.runtime.player.uploads import Reader, Upload, Uploader
 
 # The named data of a key, and its bytes from a start to a stop.
 Data: TypeAlias = Callable[[str], memoryview]
 Part: TypeAlias = Callable[[str, int, int], memoryview]
 # The name of a state, and the offset of one of its segments.
 _Segment: TypeAlias = tuple[str, int]
-
-_readers = ThreadPoolExecutor(READERS, "etwgpu-read")
 
 
 class WeightStore:
@@ -47,7 +39,6 @@ class WeightStore:
         self._seed = os.urandom(8) if seed is None else (seed % 2**64).to_bytes(8, "little")
         self._weights: WeakValueDictionary[Hashable, GPUBuffer] = WeakValueDictionary()
         self._states: dict[_Segment, tuple[Buffer, GPUBuffer]] = {}
-        self._unflushed = 0
 
     @property
     def gpu_bytes(self) -> int:
@@ -69,19 +60,20 @@ class WeightStore:
         other.derived = self.derived
         return other
 
-    def get(self, spec: Buffer) -> GPUBuffer:
-        """The buffer of a weight or a state."""
+    def get(self, specs: Sequence[Buffer], uploader: Uploader) -> list[GPUBuffer]:
+        """The buffers of weights and states. New ones are kept only once all have their contents."""
         self.check_open()
-        if spec.kind == "state":
-            segment = (spec.name, spec.offset)
-            if segment not in self._states:
-                self._states[segment] = spec, self._upload(spec)
-            return self._states[segment][1]
-        key = (spec.key, spec.offset, spec.nbytes)
-        buffer = self._weights.get(key)
-        if buffer is None:
-            buffer = self._weights[key] = self._upload(spec)
-        return buffer
+        buffers: dict[Hashable, GPUBuffer] = dict(self._weights.items())
+        buffers.update((segment, buffer) for segment, (_, buffer) in self._states.items())
+        missing = {_identity(spec): spec for spec in specs if _identity(spec) not in buffers}
+        made = self._upload(list(missing.values()), uploader)
+        for (identity, spec), buffer in zip(missing.items(), made, strict=True):
+            buffers[identity] = buffer
+            if spec.kind == "state":
+                self._states[spec.name, spec.offset] = spec, buffer
+            else:
+                self._weights[identity] = buffer
+        return [buffers[_identity(spec)] for spec in specs]
 
     def reset(self) -> None:
         """Gives every state its initial value, or raises and changes none."""
@@ -118,44 +110,34 @@ class WeightStore:
 
     def _restore(self, segments: Iterable[_Segment], saved: Mapping[_Segment, GPUBuffer]) -> None:
         """Gives each its saved value, or else its first. All that can fail comes before the one submit."""
+        states = {segment: self._states[segment] for segment in segments}
+        from_file = {key: spec for key, (spec, _) in states.items() if spec.key and key not in saved}
+        uploaded = self._upload(list(from_file.values()), Uploader(self.device.driver))
+        sources = {**saved, **dict(zip(from_file, uploaded, strict=True))}
         copies = []
         clears = []
-        for segment in segments:
-            spec, buffer = self._states[segment]
-            if segment in saved or spec.key:
-                copies.append((saved.get(segment) or self._upload(spec), 0, buffer, 0, buffer.size))
+        for segment, (_, buffer) in states.items():
+            if segment in sources:
+                copies.append((sources[segment], 0, buffer, 0, buffer.size))
             else:
                 clears.append(buffer)
         self.device.driver.run(Commands(copies, clears=clears))
 
-    def _chunks(self, spec: Buffer) -> Iterator[memoryview]:
-        end = spec.offset + int(spec.nbytes)
-        spans = [(start, min(start + CHUNK_BYTES, end)) for start in range(spec.offset, end, CHUNK_BYTES)]
-        if self._part is None or spec.key == SEED_KEY:
-            whole = np.frombuffer(self.data(spec.key), np.uint8)
-            yield from (whole[start:stop].data for start, stop in spans)
-        elif spans:
-            # The next chunks are read while the driver copies this one.
-            first, *later = spans
-            reading = deque(_readers.submit(self._part, spec.key, *span) for span in later[:READERS])
-            yield self._part(spec.key, *first)
-            for span in later[READERS:]:
-                reading.append(_readers.submit(self._part, spec.key, *span))
-                yield reading.popleft().result()
-            while reading:
-                yield reading.popleft().result()
+    def _upload(self, specs: Sequence[Buffer], uploader: Uploader) -> list[GPUBuffer]:
+        buffers = [self.device.driver.buffer(int(spec.nbytes)) for spec in specs]
+        uploader.send(
+            Upload(self._reader(spec.key), spec.offset, int(spec.nbytes), buffer)
+            for spec, buffer in zip(specs, buffers, strict=True)
+            if spec.key
+        )
+        return buffers
 
-    def _upload(self, spec: Buffer) -> GPUBuffer:
-        driver = self.device.driver
-        buffer = driver.buffer(int(spec.nbytes))
-        if not spec.key:
-            return buffer
-        for number, view in enumerate(self._chunks(spec)):
-            chunk = np.frombuffer(view, np.uint8)
-            at = number * CHUNK_BYTES
-            driver.write(buffer, at, np.pad(chunk, (0, -chunk.size % 4)) if chunk.size % 4 else chunk)
-            self._unflushed += chunk.size
-            if self._unflushed >= FLUSH_BYTES:
-                self._unflushed = 0
-                driver.drain()
-        return buffer
+    def _reader(self, key: str) -> Reader:
+        if self._part and key != SEED_KEY:
+            return partial(self._part, key)
+        whole = np.frombuffer(self.data(key), np.uint8)
+        return lambda start, stop: whole[start:stop].data
+
+
+def _identity(spec: Buffer) -> Hashable:
+    return (spec.name, spec.offset) if spec.kind == "state" else (spec.key, spec.offset, spec.nbytes)

@@ -39,22 +39,6 @@ def test_dawn_knows_each_toggle_and_checks_bounds_only_on_a_software_adapter(daw
     assert ("disable_robustness" in on) != dawn_device.target.software
 
 
-def test_large_and_small_writes_take_effect_in_their_order(dawn_device):
-    rng = np.random.default_rng(0)
-    driver = dawn_device.driver
-    expected = np.zeros(2 * dawn.STAGING_BYTES, np.uint8)
-    with dawn_device.use():
-        buffer = driver.buffer(expected.size)
-        for size in [dawn.STAGING_BYTES, 64, dawn.STAGING_BYTES // 4, dawn.STAGING_BYTES + 4] * 3:
-            start = 4 * int(rng.integers(100))
-            expected[start : start + size] = data = rng.integers(0, 256, size, np.uint8)
-            driver.write(buffer, start, data)
-            driver.write(buffer, start + 32, data[:8])
-            expected[start + 32 : start + 40] = data[:8]
-        driver.read(buffer, got := np.empty_like(expected))
-    np.testing.assert_array_equal(got, expected)
-
-
 def test_a_later_process_takes_its_shaders_from_the_cache_unless_that_is_damaged(tmp_path):
     script = """
     from etwgpu.runtime.gpu.dawn_cache import ShaderCache

@@ -11,7 +11,7 @@ from etwgpu.plan.plan import Buffer, Plan
 from etwgpu.runtime.gpu import copying
 from etwgpu.runtime.gpu.device import Device, adapters, get_device
 from etwgpu.runtime.gpu.speed import Speed
-from etwgpu.runtime.player import sizes, transfers
+from etwgpu.runtime.player import sizes, transfers, uploads
 from etwgpu.runtime.player.player import Player
 from etwgpu.runtime.player.sizes import Outgrown
 from etwgpu.runtime.player.weights import WeightStore
@@ -151,15 +151,40 @@ def test_players_share_state_and_derived_weights_and_drop_the_raw_ones(device):
         gc.enable()
 
 
-def test_weights_come_in_chunks(device, monkeypatch):
-    monkeypatch.setattr("etwgpu.runtime.player.weights.CHUNK_BYTES", 1 << 16)
-    data = np.random.default_rng(0).integers(0, 256, 300_003, np.uint8)
-    size = data.size - 4096 - 8
-    weight = Buffer("weight", size, key="w", offset=4096)
-    plan = Plan(plans.PAGE, [weight], outputs=[plans.vector(size, 0, dtype=DType.uint8)])
+def test_weights_of_any_sizes_come_in_chunks_through_reused_staging(device, monkeypatch):
+    monkeypatch.setattr(uploads, "CHUNK_BYTES", 1 << 12)
+    monkeypatch.setattr(uploads, "STAGING_BYTES", 1 << 15)
+    data = np.random.default_rng(0).integers(1, 256, 300_003, np.uint8)
+    spans = [(4096, 200_001), (8, 1), (12, 4099), (0, 1 << 15), (300_000, 11), (16, 6)]
+    weights = [Buffer("weight", size, key="w", offset=start) for start, size in spans]
+    outputs = [plans.vector(size, n, dtype=DType.uint8) for n, (_, size) in enumerate(spans)]
     in_parts = WeightStore(device, None, part=lambda key, start, stop: data[start:stop].data)
     for store in (store_of(device, {"w": data}), in_parts):
-        np.testing.assert_array_equal(Player(plan, store).start([], {}).result()[0], data[4096:-8])
+        results = Player(Plan(plans.PAGE, weights, outputs=outputs), store).start([], {}).result()
+        for result, (start, size) in zip(results, spans, strict=True):
+            np.testing.assert_array_equal(result, np.pad(data, (0, 8))[start : start + size])
+
+
+def test_a_weight_that_was_cut_short_by_a_failure_is_uploaded_again(device, monkeypatch):
+    monkeypatch.setattr(uploads, "CHUNK_BYTES", 1 << 10)
+    monkeypatch.setattr(uploads, "STAGING_BYTES", 1 << 12)
+    data = np.random.default_rng(0).integers(1, 256, 20_000, np.uint8)
+    readable = 10_000
+
+    def part(key, start, stop):
+        if stop > readable:
+            raise FormatError("it is gone")
+        return data[start:stop].data
+
+    store = WeightStore(device, None, part=part)
+    weight = Buffer("weight", data.size, key="w")
+    plan = Plan(plans.PAGE, [weight], outputs=[plans.vector(data.size, 0, dtype=DType.uint8)])
+    # Its traceback keeps the half-filled buffer alive.
+    with pytest.raises(FormatError) as failure:
+        Player(plan, store)
+    readable = data.size
+    np.testing.assert_array_equal(Player(plan, store).start([], {}).result()[0], data)
+    assert failure.match("it is gone")
 
 
 def test_a_reset_that_fails_changes_no_state(device):
@@ -172,7 +197,7 @@ def test_a_reset_that_fails_changes_no_state(device):
 
     store = WeightStore(device, read)
     player = Player(plans.accumulate(), store)
-    store.get(Buffer("state", 16, key="lost", name="another"))
+    store.get([Buffer("state", 16, key="lost", name="another")], uploads.Uploader(device.driver))
     call(player, np.ones(4, "f"))
     del data["lost"]
     with pytest.raises(FormatError):
