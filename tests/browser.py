@@ -56,10 +56,24 @@ def chromium():
     path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
     where = {"executable_path": path} if path else {"channel": "chrome"}
     with sync_playwright() as playwright:
-        flags = ["--enable-unsafe-webgpu", *QUIET, *os.environ.get("ETWGPU_CHROMIUM_FLAGS", "").split()]
-        browser = playwright.chromium.launch(args=flags, **where)
+        for_a_gpu = os.environ.get("ETWGPU_CHROMIUM_FLAGS", "").split()
+        browser = playwright.chromium.launch(args=["--enable-unsafe-webgpu", *QUIET, *for_a_gpu], **where)
+        if for_a_gpu:
+            _wait_for_adapter(browser)
         yield browser
         browser.close()
+
+
+def _wait_for_adapter(browser):
+    """Without a display, Chromium's first GPU process may end, and the first request then finds none."""
+    with tempfile.TemporaryDirectory() as folder, served(folder) as url, browser.new_context() as context:
+        page = context.new_page()
+        page.goto(url)
+        for _ in range(20):
+            if page.evaluate("async () => Boolean(await navigator.gpu.requestAdapter())"):
+                return
+            page.wait_for_timeout(300)
+    raise RuntimeError("Chromium finds no adapter with ETWGPU_CHROMIUM_FLAGS.")
 
 
 @contextlib.contextmanager

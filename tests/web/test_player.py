@@ -143,6 +143,25 @@ def test_results_stay_on_the_gpu_and_calls_in_flight_keep_their_own(page, export
         program.page.evaluate("model.run([disposed])")
 
 
+def test_an_input_may_change_as_soon_as_run_has_returned(page, export):
+    methods = {"double": lambda x: x * 2, "both": lambda x: (x, x + 1), "positive": lambda x: x[x > 0]}
+    file = export(methods, dict.fromkeys(methods, (torch.ones(2),))).buffer
+    found = InBrowser(page, file, "portable").page.evaluate("""async () => {
+        const found = [], resizable = new Float32Array(new ArrayBuffer(8, {maxByteLength: 16}));
+        for (const data of [new Float32Array(2), resizable]) {
+            // The last two wait for the one that has to read a size back.
+            const calls = ["double", "both", "positive", "double", "both"].map((name, n) =>
+                model.run([{data: data.fill(n + 1), shape: [2]}], name));
+            data.fill(-1);
+            const results = await Promise.all(calls);
+            found.push(results.flatMap(Object.values).map((tensor) => tensor.data[1]));
+            await new Promise((go) => setTimeout(go));
+        }
+        return found;
+    }""")
+    assert found == [[2, 2, 3, 3, 8, 5, 6]] * 2
+
+
 def test_loading_never_holds_many_weights_both_raw_and_packed(page, export, tmp_path, monkeypatch):
     torch.manual_seed(0)
     model = torch.nn.Sequential(*(torch.nn.Conv2d(96, 96, 3, padding=1) for _ in range(10))).eval()

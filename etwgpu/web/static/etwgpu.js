@@ -3,6 +3,8 @@
 
 const VERSION = 2;
 const IDLE_STAGINGS = 8;
+// A longer wait has little to gain from being polled.
+const POLL_MS = 8;
 const ARRAYS = {
   float32: Float32Array, float16: globalThis.Float16Array ?? Uint16Array, bfloat16: Uint16Array,
   complex64: Float32Array, bool: Uint8Array, int8: Int8Array, uint8: Uint8Array, int16: Int16Array,
@@ -117,7 +119,8 @@ function elementsOf(name, dtype, numbers) {
   });
 }
 
-function converted({ name, dtype, sizes }, value) {
+/** The caller may change its array once `run` has returned, so it is copied unless it is `usedAtOnce`. */
+function converted({ name, dtype, sizes }, value, usedAtOnce) {
   if (!dtype) {
     if (typeof value === "bigint") return exact(value);
     if (!Number.isInteger(value)) throw new TypeError(`${name}: expected an integer, but got ${typeof value}.`);
@@ -143,8 +146,10 @@ function converted({ name, dtype, sizes }, value) {
   if (value.data.length !== countOf(dtype, shape)) {
     throw new RangeError(`${name}: the shape [${shape}] does not fit ${value.data.length} elements.`);
   }
-  // A copy, since the call may have to wait for its turn.
-  return { dtype, shape, data: isTyped ? new kind(value.data) : elementsOf(name, dtype, value.data) };
+  if (!isTyped) return { dtype, shape, data: elementsOf(name, dtype, value.data) };
+  // WebGPU takes no buffer whose size can change.
+  const { resizable, growable } = value.data.buffer;
+  return { dtype, shape, data: usedAtOnce && !resizable && !growable ? value.data : new kind(value.data) };
 }
 
 /** The value of each symbol, if the inputs fit. */
@@ -266,6 +271,7 @@ class CompileError extends Error {}
 class Gpu {
   #pipelines = new Map();
   #stagings = [];
+  #waits = 0;
   failure = null;
 
   constructor(device) {
@@ -302,11 +308,33 @@ class Gpu {
     }
     this.device.queue.submit([encoder.finish()]);
     for (const { staging, parts, size } of batches) {
-      await staging.mapAsync(GPUMapMode.READ, 0, size);
+      await this.#map(staging, size);
       const mapped = new Uint8Array(staging.getMappedRange(0, size));
       for (const [, bytes, at] of parts) bytes.set(mapped.subarray(at, at + bytes.length));
       staging.unmap();
       if (this.#stagings.push(staging) > IDLE_STAGINGS) this.#stagings.shift().destroy();
+    }
+  }
+
+  async #map(staging, size) {
+    let isOver = false;
+    const mapping = staging.mapAsync(GPUMapMode.READ, 0, size), until = performance.now() + POLL_MS;
+    // Calls that overlap keep the GPU busy, and need no polling.
+    this.#waits++;
+    this.#pollWhile(() => !isOver && this.#waits === 1 && performance.now() < until).catch(() => {});
+    try {
+      await mapping;
+    } finally {
+      isOver = true;
+      this.#waits--;
+    }
+  }
+
+  /** Chromium looks for finished work when a command arrives, or else only after 2 ms. This is the cheapest command with an answer. */
+  async #pollWhile(condition) {
+    while (condition()) {
+      this.device.pushErrorScope("internal");
+      await this.device.popErrorScope();
     }
   }
 
@@ -763,13 +791,15 @@ export async function load(url, { onProgress = () => {}, plan, seed, cache: useC
   const source = { base, stallSeconds, cache: useCache ? await openCache(base, manifest).catch(() => null) : null };
   const first = seed == null ? crypto.getRandomValues(new BigInt64Array(1)) : BigInt64Array.of(BigInt(seed));
   const { gpu, store, players, stored, variant, adapter } = await startBest(manifest, plan, source, first, onProgress);
-  let queue = Promise.resolve();
+  let queue = Promise.resolve(), queued = 0;
 
   /** The next in turn need not wait for the results of `immediate` work. */
   function inTurn(work, immediate) {
+    if (immediate && !queued) return gpu.guarded(work, true);
+    queued++;
     const begun = queue.then(() => ({ result: gpu.guarded(work, immediate) }));
     const result = begun.then(({ result }) => result);
-    queue = (immediate ? begun : result).catch(() => {});
+    queue = (immediate ? begun : result).catch(() => {}).then(() => queued--);
     return result;
   }
 
@@ -785,7 +815,9 @@ export async function load(url, { onProgress = () => {}, plan, seed, cache: useC
       throw new TypeError(`${takes}, but got ${Array.isArray(inputs) ? keys.length : `(${keys.slice(0, 20).join(", ")})`}.`);
     }
     const own = Array.isArray(inputs) ? inputs : names.map((key) => inputs[key]);
-    const values = list.map((input, n) => converted(input, own[n]));
+    const isImmediate = method.steps.length === 1 && players[method.steps[0].graph]?.isImmediate;
+    const isResult = (input) => method.outputs.some(({ slot }) => slot === input.slot);
+    const values = list.map((input, n) => converted(input, own[n], isImmediate && !queued && !isResult(input)));
     bind(method.inputs, values);
     refuseSharedMemory(method, own);
     const slots = new Map(list.map(({ slot }, n) => [slot, values[n]]));
@@ -794,7 +826,6 @@ export async function load(url, { onProgress = () => {}, plan, seed, cache: useC
     }
     const written = list.find(({ slot }, n) => method.changed.includes(slot) && !own[n].data);
     if (written) throw new TypeError(`${written.name}: the model writes to this argument, so it cannot be on the GPU.`);
-    const isImmediate = method.steps.length === 1 && players[method.steps[0].graph]?.isImmediate;
     await inTurn(() => play(method, players, slots, onDevice), isImmediate);
     for (const [n, { slot }] of list.entries()) {
       if (!method.changed.includes(slot)) continue;
