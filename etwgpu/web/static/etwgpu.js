@@ -5,6 +5,8 @@ const VERSION = 2;
 const IDLE_STAGINGS = 8;
 // A longer wait has little to gain from being polled.
 const POLL_MS = 8;
+// The GPU starts on this many dispatches while the browser still translates the others.
+const FIRST_BATCH = 16;
 const ARRAYS = {
   float32: Float32Array, float16: globalThis.Float16Array ?? Uint16Array, bfloat16: Uint16Array,
   complex64: Float32Array, bool: Uint8Array, int8: Int8Array, uint8: Uint8Array, int16: Int16Array,
@@ -268,6 +270,8 @@ async function openCache(url, manifest) {
 
 class CompileError extends Error {}
 
+const copy = (encoder, from, to) => encoder.copyBufferToBuffer(from, 0, to, 0, Math.min(from.size, to.size));
+
 class Gpu {
   #pipelines = new Map();
   #stagings = [];
@@ -282,6 +286,10 @@ class Gpu {
     });
   }
 
+  get isIdle() {
+    return !this.#waits;
+  }
+
   buffer(nbytes, usage = GPUBufferUsage.STORAGE | GPUBufferUsage.COPY_SRC) {
     return this.device.createBuffer({ size: roundUp(Math.max(nbytes, 1), 16), usage: usage | GPUBufferUsage.COPY_DST });
   }
@@ -292,8 +300,8 @@ class Gpu {
     this.device.queue.writeBuffer(buffer, offset, whole);
   }
 
-  /** Submits the encoder's work, and fills the bytes of each of `reads` from its buffer. */
-  async submit(encoder, reads) {
+  /** Submits the command buffers and then the encoder's work, and fills the bytes of each of `reads` from its buffer. */
+  async submit(commands, encoder, reads) {
     // One staging buffer takes them all, unless that is more than a buffer may hold.
     const batches = [];
     for (const [buffer, bytes] of reads) {
@@ -306,9 +314,12 @@ class Gpu {
       batch.staging = fitting < 0 ? this.buffer(batch.size, GPUBufferUsage.MAP_READ) : this.#stagings.splice(fitting, 1)[0];
       for (const [buffer, bytes, at] of batch.parts) encoder.copyBufferToBuffer(buffer, 0, batch.staging, at, roundUp(bytes.length, 4));
     }
-    this.device.queue.submit([encoder.finish()]);
+    this.device.queue.submit([...commands, encoder.finish()]);
     for (const { staging, parts, size } of batches) {
-      await this.#map(staging, size);
+      const mapping = this.#map(staging, size);
+      // New arrays take their page faults now, while the GPU is still busy.
+      for (const [, bytes] of parts) bytes.fill(0);
+      await mapping;
       const mapped = new Uint8Array(staging.getMappedRange(0, size));
       for (const [, bytes, at] of parts) bytes.set(mapped.subarray(at, at + bytes.length));
       staging.unmap();
@@ -392,7 +403,7 @@ class DeviceTensor {
     const { gpu } = this, tensor = tensorOf(this.dtype, this.shape), bytes = bytesOf(tensor.data);
     return gpu.guarded(async () => {
       const pages = this.pagesOn(gpu), size = pages[0]?.size;
-      await gpu.submit(gpu.device.createCommandEncoder(), pages.map((page, n) => [page, bytes.subarray(n * size, (n + 1) * size)]));
+      await gpu.submit([], gpu.device.createCommandEncoder(), pages.map((page, n) => [page, bytes.subarray(n * size, (n + 1) * size)]));
       return tensor;
     }, true);
   }
@@ -485,6 +496,8 @@ class Player {
   #slices = new Map();
   #stages = [{ steps: [] }];
   #sized = null;
+  /** The command buffers of the next call, if its sizes are those of the last. */
+  #ahead = null;
   #held;
   #setup = [];
   /** How many stages of the last call were submitted. */
@@ -551,17 +564,16 @@ class Player {
   async setUp(arrived) {
     const isReady = (step) => step?.buffers.every((n) => !this.#held[n] || this.#held[n].complete <= arrived);
     while (isReady(this.#setup.at(-1))) {
-      const step = this.#setup.pop(), { shader, params, buffers } = step, encoder = this.gpu.device.createCommandEncoder();
+      const step = this.#setup.pop(), { shader, params, buffers } = step;
       this.#pipelines.set(shader, await this.gpu.compile(this.plan.shaders[shader], params.length > 0));
       this.#take(buffers);
-      this.#encode(encoder, [step]);
-      this.gpu.device.queue.submit([encoder.finish()]);
+      this.gpu.device.queue.submit([this.#encode([step])]);
       this.#groups.clear();
       for (const n of buffers) if (this.#held[n] && !--this.#held[n].users) this.#buffers[n].destroy();
     }
     if (arrived === Infinity) {
       this.#take(this.needed);
-      if (this.status) await this.#submit(this.gpu.device.createCommandEncoder(), []);
+      if (this.status) await this.#submit([], this.gpu.device.createCommandEncoder(), []);
     }
     return !this.#setup.length;
   }
@@ -575,37 +587,50 @@ class Player {
     this.#ran = 0;
     const { plan, gpu } = this, symbols = bind(plan.interface, inputs);
     for (const [number, { steps, readback }] of this.#stages.entries()) {
-      this.#resize(symbols, number);
-      const encoder = gpu.device.createCommandEncoder();
-      const copy = (from, to) => encoder.copyBufferToBuffer(from, 0, to, 0, Math.min(from.size, to.size));
-      for (const [n, port] of number ? [] : plan.inputs.entries()) {
-        if (!port.dtype || !port.buffers.length) continue;
-        if (inputs[n].data) for (const [buffer, bytes] of this.#pages(port, inputs[n])) gpu.write(buffer, 0, bytes);
-        else inputs[n].pagesOn(gpu).forEach((page, at) => copy(page, this.#buffers[port.buffers[at]]));
-      }
-      if (this.status) encoder.clearBuffer(this.status);
-      this.#encode(encoder, steps);
+      const repeats = !this.#resize(symbols, number), commands = this.#ahead ?? this.#encodeStage(steps);
+      this.#ahead = null;
+      if (!number) commands.unshift(...this.#upload(inputs));
       this.#ran++;
+      if (gpu.isIdle && commands.length > 1) gpu.device.queue.submit(commands.splice(0, commands.length - 1));
+      const encoder = gpu.device.createCommandEncoder();
       if (!readback) {
         const results = plan.outputs.map((port) => this.#result(port, keep));
         for (const [n, port] of plan.outputs.entries()) {
-          results[n]?.pages?.forEach((page, at) => copy(this.#buffers[port.buffers[at]], page));
+          results[n]?.pages?.forEach((page, at) => copy(encoder, this.#buffers[port.buffers[at]], page));
         }
-        await this.#submit(encoder, plan.outputs.flatMap((port, n) => (results[n]?.data ? this.#pages(port, results[n]) : [])));
+        const reads = plan.outputs.flatMap((port, n) => (results[n]?.data ? this.#pages(port, results[n]) : []));
+        const done = this.#submit(commands, encoder, reads);
+        if (repeats) this.#ahead = this.#encodeStage(steps);
+        await done;
         return results;
       }
       const word = new BigInt64Array(1);
-      await this.#submit(encoder, [[this.#buffers[readback.buffer], bytesOf(word)]]);
+      await this.#submit(commands, encoder, [[this.#buffers[readback.buffer], bytesOf(word)]]);
       symbols.set(readback.symbol, word[0]);
     }
   }
 
   /** Takes back what the last call did to the states, the last stage first. */
   undo() {
-    const steps = this.undos.slice(0, this.#ran).reverse().flat(), encoder = this.gpu.device.createCommandEncoder();
+    const steps = this.undos.slice(0, this.#ran).reverse().flat();
     this.#ran = 0;
-    this.#encode(encoder, steps);
-    this.gpu.device.queue.submit([encoder.finish()]);
+    this.gpu.device.queue.submit([this.#encode(steps)]);
+  }
+
+  /** Writes the inputs, and gives the command buffer that copies those which are on the GPU, if any are. */
+  #upload(inputs) {
+    const { gpu } = this;
+    let encoder;
+    for (const [n, port] of this.plan.inputs.entries()) {
+      if (!port.dtype || !port.buffers.length) continue;
+      if (inputs[n].data) {
+        for (const [buffer, bytes] of this.#pages(port, inputs[n])) gpu.write(buffer, 0, bytes);
+      } else {
+        encoder ??= gpu.device.createCommandEncoder();
+        inputs[n].pagesOn(gpu).forEach((page, at) => copy(encoder, page, this.#buffers[port.buffers[at]]));
+      }
+    }
+    return encoder ? [encoder.finish()] : [];
   }
 
   /** A number, or a tensor that is yet to be filled. */
@@ -621,9 +646,11 @@ class Player {
     return buffers.map((n, page) => [this.#buffers[n], bytes.subarray(page * size, (page + 1) * size)]).filter(([, part]) => part.length);
   }
 
+  /** Says whether anything changed. */
   #resize(symbols, stage) {
     const { plan, gpu } = this, key = [stage, ...symbols].join();
-    if (key === this.#sized) return;
+    if (key === this.#sized) return false;
+    this.#ahead = null;
     const values = evaluate(plan.rows, symbols), fails = (row) => this.moments[row] <= stage && !values[row];
     const broken = plan.checks.find(({ condition }) => fails(condition));
     if (broken) throw new RangeError(filled(broken.message, broken.values.map((row) => values[row])));
@@ -645,6 +672,7 @@ class Player {
     this.values = values;
     this.#sized = key;
     this.#writeParams();
+    return true;
   }
 
   #writeParams() {
@@ -664,7 +692,14 @@ class Player {
     return this.#groups.get(step);
   }
 
-  #encode(encoder, steps) {
+  #encodeStage(steps) {
+    const live = steps.filter(({ groups }) => this.values[groups] > 0), encoder = this.gpu.device.createCommandEncoder();
+    if (this.status) encoder.clearBuffer(this.status);
+    if (live.length < 2 * FIRST_BATCH) return [this.#encode(live, encoder)];
+    return [this.#encode(live.slice(0, FIRST_BATCH), encoder), this.#encode(live.slice(FIRST_BATCH))];
+  }
+
+  #encode(steps, encoder = this.gpu.device.createCommandEncoder()) {
     const { values } = this, pass = encoder.beginComputePass();
     for (const step of steps.filter(({ groups }) => values[groups] > 0)) {
       const rows = Math.ceil(values[step.groups] / 65535);
@@ -673,12 +708,13 @@ class Player {
       pass.dispatchWorkgroups(Math.ceil(values[step.groups] / rows), rows);
     }
     pass.end();
+    return encoder.finish();
   }
 
   /** As `Gpu.submit`, and then throws what the status says. */
-  async #submit(encoder, reads) {
+  async #submit(commands, encoder, reads) {
     const { values } = this, status = new Uint32Array(4);
-    await this.gpu.submit(encoder, this.status ? [...reads, [this.status, bytesOf(status)]] : reads);
+    await this.gpu.submit(commands, encoder, this.status ? [...reads, [this.status, bytesOf(status)]] : reads);
     if (status[0]) {
       const fault = this.plan.faults[status[0] - 1], [value] = new BigInt64Array(status.slice(1, 3).buffer);
       throw new RangeError(filled(fault.message, [value, ...fault.values.map((row) => values[row])]));
