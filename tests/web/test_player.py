@@ -143,6 +143,23 @@ def test_results_stay_on_the_gpu_and_calls_in_flight_keep_their_own(page, export
         program.page.evaluate("model.run([disposed])")
 
 
+def test_calls_that_repeat_their_sizes_each_get_their_own_large_input(page, export):
+    """The player prepares the next call of the same sizes, and submits a long one in two parts."""
+
+    def model(x):
+        for shift in range(1, 35):
+            x = x.roll(shift).cummax(0).values % 7 + x
+        return x
+
+    shapes = [{0: Dim("n", min=2, max=30_000)}]
+    file = export(model, torch.ones(20_000, dtype=torch.int32), dynamic_shapes=shapes).buffer
+    program = InBrowser(page, file, "portable")
+    torch.manual_seed(0)
+    for length in (20_000, 20_000, 20_000, 20_000, 17_001, 17_001, 17_001, 30_000):
+        x = torch.randint(1000, (length,), dtype=torch.int32)
+        torch.testing.assert_close(program(x), model(x), rtol=0, atol=0)
+
+
 def test_an_input_may_change_as_soon_as_run_has_returned(page, export):
     methods = {"double": lambda x: x * 2, "both": lambda x: (x, x + 1), "positive": lambda x: x[x > 0]}
     file = export(methods, dict.fromkeys(methods, (torch.ones(2),))).buffer

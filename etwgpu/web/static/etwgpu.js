@@ -3,6 +3,9 @@
 
 const VERSION = 2;
 const IDLE_STAGINGS = 8;
+// An input of such a size goes up faster through a buffer that is already mapped.
+const LEAST_STAGED_BYTES = 64 << 10;
+const MOST_STAGED_BYTES = 16 << 20;
 // A longer wait has little to gain from being polled.
 const POLL_MS = 8;
 // The GPU starts on this many dispatches while the browser still translates the others.
@@ -496,8 +499,9 @@ class Player {
   #slices = new Map();
   #stages = [{ steps: [] }];
   #sized = null;
-  /** The command buffers of the next call, if its sizes are those of the last. */
+  /** If the next call has the sizes of the last: its command buffers, and the staging buffers of its large inputs. */
   #ahead = null;
+  #stagings = new Map();
   #held;
   #setup = [];
   /** How many stages of the last call were submitted. */
@@ -600,7 +604,7 @@ class Player {
         }
         const reads = plan.outputs.flatMap((port, n) => (results[n]?.data ? this.#pages(port, results[n]) : []));
         const done = this.#submit(commands, encoder, reads);
-        if (repeats) this.#ahead = this.#encodeStage(steps);
+        if (repeats) this.#prepareNext(steps, inputs);
         await done;
         return results;
       }
@@ -617,20 +621,39 @@ class Player {
     this.gpu.device.queue.submit([this.#encode(steps)]);
   }
 
-  /** Writes the inputs, and gives the command buffer that copies those which are on the GPU, if any are. */
+  /** Writes the inputs, and gives the command buffer that copies some of them, if one is needed. */
   #upload(inputs) {
-    const { gpu } = this;
-    let encoder;
-    for (const [n, port] of this.plan.inputs.entries()) {
-      if (!port.dtype || !port.buffers.length) continue;
-      if (inputs[n].data) {
-        for (const [buffer, bytes] of this.#pages(port, inputs[n])) gpu.write(buffer, 0, bytes);
-      } else {
-        encoder ??= gpu.device.createCommandEncoder();
-        inputs[n].pagesOn(gpu).forEach((page, at) => copy(encoder, page, this.#buffers[port.buffers[at]]));
-      }
+    const copies = this.plan.inputs.flatMap((port, n) =>
+      (inputs[n] instanceof DeviceTensor && port.buffers.length ? inputs[n].pagesOn(this.gpu) : [])
+        .map((page, at) => [page, this.#buffers[port.buffers[at]]]));
+    for (const [buffer, bytes] of this.#hostPages(inputs)) {
+      const staging = this.#stagings.get(buffer);
+      if (staging?.mapState === "mapped") {
+        new Uint8Array(staging.getMappedRange()).set(bytes);
+        staging.unmap();
+        copies.push([staging, buffer]);
+      } else this.gpu.write(buffer, 0, bytes);
     }
-    return encoder ? [encoder.finish()] : [];
+    if (!copies.length) return [];
+    const encoder = this.gpu.device.createCommandEncoder();
+    for (const [from, to] of copies) copy(encoder, from, to);
+    return [encoder.finish()];
+  }
+
+  /** Does now, while the GPU is busy, what a further call of these sizes would begin with. */
+  #prepareNext(steps, inputs) {
+    const usage = GPUBufferUsage.MAP_WRITE | GPUBufferUsage.COPY_SRC;
+    for (const [buffer, { length }] of this.#hostPages(inputs)) {
+      if (length < LEAST_STAGED_BYTES || length > MOST_STAGED_BYTES) continue;
+      if (!this.#stagings.has(buffer)) this.#stagings.set(buffer, this.gpu.device.createBuffer({ size: roundUp(length, 4), usage }));
+      const staging = this.#stagings.get(buffer);
+      if (staging.mapState === "unmapped") staging.mapAsync(GPUMapMode.WRITE).catch(() => {});
+    }
+    this.#ahead = this.#encodeStage(steps);
+  }
+
+  #hostPages(inputs) {
+    return this.plan.inputs.flatMap((port, n) => (port.dtype && inputs[n].data ? this.#pages(port, inputs[n]) : []));
   }
 
   /** A number, or a tensor that is yet to be filled. */
@@ -651,6 +674,8 @@ class Player {
     const { plan, gpu } = this, key = [stage, ...symbols].join();
     if (key === this.#sized) return false;
     this.#ahead = null;
+    for (const staging of this.#stagings.values()) staging.destroy();
+    this.#stagings.clear();
     const values = evaluate(plan.rows, symbols), fails = (row) => this.moments[row] <= stage && !values[row];
     const broken = plan.checks.find(({ condition }) => fails(condition));
     if (broken) throw new RangeError(filled(broken.message, broken.values.map((row) => values[row])));
