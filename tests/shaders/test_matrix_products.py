@@ -20,6 +20,7 @@ I8 = DType.int8
 # In matrices: m, n and k. Then down, across and sliced_k. Between them, they have several bands, threads
 # that are left over, and slices.
 SMALL = [(2, 2, 2, 2, 2, 1), (6, 3, 2, 2, 1, 1), (1, 2, 4, 1, 2, 4), (4, 6, 4, 2, 2, 2)]
+GPU_TILES = [*matrix_tiles._HALVED, *matrix_tiles._TILES]
 SHAPES = {
     "16x16x16": MatrixShape("f16", "f32", 16, 16, 16, 32),
     "8x8x8, float16 sums": MatrixShape("f16", "f16", 8, 8, 8, 32),
@@ -67,22 +68,42 @@ def test_each_way_to_cut_a_tile(sizes, layout, ending, matrix_device, force, ker
     assert kernels.taken(runner) == {tile} and SUBGROUP_MATRIX in kernels[0].features
 
 
+@pytest.mark.parametrize(("layout", "ending"), list(zip(LAYOUTS, ENDINGS)), ids=str)
+def test_a_step_in_halves(layout, ending, matrix_device, force, kernels):
+    """The last sweep over its columns leaves threads idle."""
+    columns, split_k = ending
+    shape = best_shape(matrix_device.target.matrices, "f16")
+    force(tile := small_tile(shape, (8, 3, 64 // shape.k, 8, 1, 1), split_k=split_k, halved=True))
+    assert kernels.taken(check_layer(layout, columns, "f16", device=matrix_device)) == {tile}
+
+
+def test_int4_weights_in_halves_keep_the_scale_of_each(matrix_device, force, kernels):
+    shape = best_shape(matrix_device.target.matrices, "f16")
+    force(tile := small_tile(shape, (8, 3, 64 // shape.k, 8, 1, 1), halved=True))
+    g = Sketch()
+    weight, values = int4_weight(g, np.random.default_rng(1), 61, 160)
+    runner = runner_for(g, g("linear", g.input(37, 160), weight), device=matrix_device, precision="f16")
+    check_calls(runner, lambda random: [small(random, 37, 160)], lambda x: [x @ values.T])
+    assert kernels.taken(runner) == {tile}
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("number", range(len(matrix_tiles._TILES)))
+@pytest.mark.parametrize("number", range(len(GPU_TILES)))
 def test_every_tile_of_a_gpu(number, matrix_device, force, kernels):
     """Where the device has less workgroup memory than a GPU, the steps are shorter."""
-    m, n, k, *subgroups = list(matrix_tiles._TILES)[number]
+    m, n, k, *subgroups = GPU_TILES[number]
     if matrix_device.target.software:
         # Its matrices are half as wide. With four times as many, it compiles one shader for minutes.
         m, n, k = m // 2, n // 2, k // 2
     for terms in ("f16", "i8"):
-        tile = MatrixTile(best_shape(matrix_device.target.matrices, terms), m, n, k, *subgroups)
+        shape = best_shape(matrix_device.target.matrices, terms)
+        tile = MatrixTile(shape, m, n, k, *subgroups, halved=GPU_TILES[number] in matrix_tiles._HALVED)
         if not tile.fits(matrix_device.target):
             tile = replace(tile, k=tile.k // 2)
         columns, split_k = ENDINGS[number % 4]
         force(tile := replace(tile, split_k=split_k))
         if terms == "f16":
-            runner = check_layer(LAYOUTS[number // 4], columns, "f16", rows=259, device=matrix_device)
+            runner = check_layer(LAYOUTS[number // 4 % 4], columns, "f16", rows=259, device=matrix_device)
         else:
             runner = check_bytes(matrix_device, columns=columns)
         assert kernels.taken(runner) == {tile}

@@ -140,7 +140,8 @@ class Loader:
             held[fetched] = f"{WORDS[fetched.width]}({', '.join(f'held[{len(raw) + n}]' for n in lanes)})"
             raw += [name] if fetched.width == 1 else [f"{name}[{n}]" for n in lanes]
         if 0 < len(raw) < 4 and not load.loads_in_blocks:
-            self.held_type = f"array<u32, {len(raw)}>"
+            raw = raw if len(raw) > 1 else [*raw, "0u"]
+            self.held_type = f"vec{len(raw)}u"
             load.line(f"return {self.held_type}({', '.join(raw)});")
             unpack = self._function(f"held: {self.held_type}", held=held)
             unpack.line(f"return {self._vector(unpack)};")

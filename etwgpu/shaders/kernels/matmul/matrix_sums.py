@@ -10,7 +10,7 @@ from etwgpu.ir.sym import Size
 from etwgpu.shaders.kernels.matmul.accumulators import Accumulator, add_unrounded
 from etwgpu.shaders.kernels.matmul.epilogue import Epilogue
 from etwgpu.shaders.kernels.matmul.loaders import Loader
-from etwgpu.shaders.kernels.matmul.matrix_stage import MatrixStage
+from etwgpu.shaders.kernels.matmul.matrix_stage import HalvedStage, MatrixStage
 from etwgpu.shaders.kernels.matmul.matrix_tiles import MatrixTile, stage_vectors
 from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.matrices import DTYPES, Matrices
@@ -33,8 +33,8 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
         self._columns = range(tile.n // (tile.across * shape.n))
         self._gap = tile.threads // (tile.n // 4)
         stages = sum(
-            stage_vectors(side, tile.terms, loader.per_vector, loader.k_major)
-            for side, loader in ((tile.m, a), (tile.n, b))
+            stage_vectors(side, terms, loader.per_vector, loader.k_major)
+            for side, terms, loader in ((tile.m, tile.terms, a), (tile.n, tile.staged_terms, b))
         )
         self._first_sum, self._band = self._arrange(stages)
         self.matrices = Matrices(code, shape, max(stages, self._first_sum + tile.sums_vectors(self._band)))
@@ -46,11 +46,17 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
 
     def stages(self) -> tuple[MatrixStage, MatrixStage]:
         a = MatrixStage(self.matrices, self.loaders[0], self.tile.m, "first_a", 0)
-        b = MatrixStage(self.matrices, self.loaders[1], self.tile.n, "first_b", a.end)
-        return a, b
+        kind = HalvedStage if self.tile.halved else MatrixStage
+        return a, kind(self.matrices, self.loaders[1], self.tile.n, "first_b", a.end)
 
     def add_product(self, a: MatrixStage, b: MatrixStage) -> None:
-        self._multiply(a, b, range(0, self.tile.terms, self.tile.shape.k * self.tile.sliced_k))
+        self.add_part(a, b, 0)
+
+    def add_part(self, a: MatrixStage, b: MatrixStage, part: int) -> None:
+        """Adds the product of that part of the step, which is all that `b` holds."""
+        tile = self.tile
+        first = part * tile.staged_terms
+        self._multiply(a, b, range(first, first + tile.staged_terms, tile.shape.k * tile.sliced_k))
 
     def _arrange(self, stages: int) -> tuple[int, int]:
         """The vector at which the sums lie, and the rows of a band, given the vectors of the stages.
@@ -70,7 +76,7 @@ class MatrixSums(Accumulator[MatrixTile, MatrixStage]):
         for k in terms:
             rows = (a.offset(i * tile.down * shape.m, k) for i in self._rows)
             lefts = [a.factor("left", f"{own_a} + {row}") for row in rows]
-            columns = (b.offset(j * tile.across * shape.n, k) for j in self._columns)
+            columns = (b.offset(j * tile.across * shape.n, k % tile.staged_terms) for j in self._columns)
             rights = [b.factor("right", f"{own_b} + {column}") for column in columns]
             for i, j in itertools.product(self._rows, self._columns):
                 self.matrices.multiply_add(f"sums{i}_{j}", lefts[i], rights[j])

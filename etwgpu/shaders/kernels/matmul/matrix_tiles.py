@@ -28,11 +28,14 @@ class MatrixTile:
     split_k: int = 1
     # If the sums must take the weights' scales as they go: how many terms share one.
     group: int = 0
+    # Whether the second operand's stage holds half a step at a time. That leaves room for a longer step.
+    halved: bool = False
 
     def __str__(self) -> str:
         subgroups = f"{self.down}x{self.across}"
         scaled = f" in groups of {self.group}" if self.group else ""
-        return f"matrices {self.m}x{self.n}x{self.k}/{subgroups}/{self.sliced_k}/{self.split_k}{scaled}"
+        step = f"{self.k} in halves" if self.halved else self.k
+        return f"matrices {self.m}x{self.n}x{step}/{subgroups}/{self.sliced_k}/{self.split_k}{scaled}"
 
     @property
     def term_type(self) -> DType:
@@ -42,6 +45,11 @@ class MatrixTile:
     def terms(self) -> int:
         """Of a step."""
         return self.k * 4 // self.term_type.itemsize
+
+    @property
+    def staged_terms(self) -> int:
+        """Of the second operand."""
+        return self.terms // 2 if self.halved else self.terms
 
     @property
     def threads(self) -> int:
@@ -66,8 +74,8 @@ class MatrixTile:
         per_vector = 16 // self.term_type.itemsize
         layouts = (True, False) if shape.sums == "f32" else (True,)
         stages = sum(
-            max(stage_vectors(side, self.terms, per_vector, k_major) for k_major in layouts)
-            for side in (self.m, self.n)
+            max(stage_vectors(side, terms, per_vector, k_major) for k_major in layouts)
+            for side, terms in ((self.m, self.terms), (self.n, self.staged_terms))
         )
         if self.group:
             vectors = stages + self.sums_vectors(self.m)
@@ -76,8 +84,10 @@ class MatrixTile:
         return (
             self.m % self.least_band == 0
             and self.n % (self.across * shape.n) == 0
-            and self.terms % (self.sliced_k * shape.k) == 0
+            and self.staged_terms % (self.sliced_k * shape.k) == 0
             and max(self.m // 8, self.n // 4, self.k // 4) <= self.threads <= MAX_THREADS
+            # The rows of a sweep trade places in eights.
+            and (not self.halved or self.threads % self.k == 0)
             and 16 * vectors <= target.max_workgroup_bytes
         )
 
@@ -123,6 +133,11 @@ _TILES = {
     (16, 32, 64, 1, 2, 4): Costs(3, 890, 290, 1700, 200),
     (16, 16, 128, 1, 1, 8): Costs(2, 950, 360, 1700, 100),
 }
+# These gain on long sums, and most where the weights are unpacked.
+_HALVED = {
+    (256, 128, 32, 4, 2, 1): Costs(1, 2240, 1540, 12000, 19000),
+    (256, 96, 32, 4, 2, 1): Costs(1, 2300, 1550, 11000, 17000),
+}
 # The threads of these keep a total for each result, so the tiles are small.
 _SCALED = {(64, 32, 16, 2, 2, 1): Costs(2, 1400, 530, 2000, 800)}
 _MOST_HALF_SUMS = 64 * 64
@@ -149,6 +164,8 @@ def fitting(target: Target, shape: MatrixShape, group: int) -> dict[MatrixTile, 
     else:
         table = _SCALED if group else _TILES
     tiles = {MatrixTile(shape, *sizes, group=group): costs for sizes, costs in table.items()}
+    if table is _TILES:
+        tiles |= {MatrixTile(shape, *sizes, halved=True): costs for sizes, costs in _HALVED.items()}
     most = _MOST_HALF_SUMS if shape.sums == "f16" else math.inf
     return {tile: costs for tile, costs in tiles.items() if tile.fits(target) and tile.m * tile.n <= most}
 

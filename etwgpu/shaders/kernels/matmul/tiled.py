@@ -16,16 +16,18 @@ from etwgpu.shaders.kernels.map import each_element
 from etwgpu.shaders.kernels.matmul.accumulators import ACCUMULATORS, Accumulator
 from etwgpu.shaders.kernels.matmul.epilogue import Epilogue
 from etwgpu.shaders.kernels.matmul.loaders import Loader, Operand, operands_of
+from etwgpu.shaders.kernels.matmul.matrix_stage import HalvedStage, MatrixStage
 from etwgpu.shaders.kernels.matmul.matrix_sums import HalfMatrixSums, MatrixSums
 from etwgpu.shaders.kernels.matmul.matrix_tiles import MatrixTile
 from etwgpu.shaders.kernels.matmul.scaled_sums import Codes, ScaledSums
-from etwgpu.shaders.kernels.matmul.stage import Fragment
+from etwgpu.shaders.kernels.matmul.stage import Fragment, Stage
 from etwgpu.shaders.kernels.matmul.tiles import Tile
 from etwgpu.shaders.wgsl.function import Code
 from etwgpu.shaders.wgsl.module import Module
 from etwgpu.shaders.wgsl.scalars import register, suffix
 
 AnyTile: TypeAlias = Tile | MatrixTile
+_NEXT_OR_LAST = "min(step + 1, stop - 1)"
 
 
 def tiled_kernels(
@@ -99,29 +101,47 @@ def _accumulator(tile: AnyTile, term_type: DType) -> type[Accumulator[Any, Any]]
 
 def _staged(code: Code, sums: Accumulator[Any, Any], steps: Size) -> None:
     a, b = sums.stages()
-
-    def prefetch(step: str) -> None:
-        a.prefetch(step)
-        b.prefetch(step)
-
     if sym.low(steps) > 0:
         # Outside any branch, this lets the loop reuse its divisions of a row's number.
-        prefetch(f"min(start, {code.module.size(steps - 1)})")
+        _prefetch(f"min(start, {code.module.size(steps - 1)})", a, b)
     else:
         with code.block("if (start < stop)"):
-            prefetch("start")
+            _prefetch("start", a, b)
     with sums.steps():
-        a.commit("step")
-        b.commit("step")
-        code.barrier()
-        # The next step's loads are under way while this one multiplies.
-        if sums.always_prefetches:
-            prefetch("min(step + 1, stop - 1)")
+        if isinstance(sums, MatrixSums) and isinstance(b, HalvedStage):
+            _step_in_halves(code, sums, a, b)
         else:
-            with code.block("if (step + 1 < stop)"):
-                prefetch("step + 1")
-        sums.add_product(a, b)
+            _step(code, sums, a, b)
+
+
+def _step(code: Code, sums: Accumulator[Any, Any], a: Stage, b: Stage) -> None:
+    a.commit("step")
+    b.commit("step")
+    code.barrier()
+    # The next step's loads are under way while this one multiplies.
+    if sums.always_prefetches:
+        _prefetch(_NEXT_OR_LAST, a, b)
+    else:
+        with code.block("if (step + 1 < stop)"):
+            _prefetch("step + 1", a, b)
+    sums.add_product(a, b)
+    code.barrier()
+
+
+def _step_in_halves(code: Code, sums: MatrixSums, a: MatrixStage, b: HalvedStage) -> None:
+    """Each operand's next loads start as soon as its registers are free."""
+    a.commit("step")
+    for half, free in enumerate((a, b)):
+        b.commit_half("step", half)
         code.barrier()
+        free.prefetch(_NEXT_OR_LAST)
+        sums.add_part(a, b, half)
+        code.barrier()
+
+
+def _prefetch(step: str, a: Stage, b: Stage) -> None:
+    a.prefetch(step)
+    b.prefetch(step)
 
 
 def _direct(code: Code, tile: Tile, dtype: DType, a: Loader, b: Loader, epilogue: Epilogue) -> None:
