@@ -63,8 +63,7 @@ class WeightStore:
     def get(self, specs: Sequence[Buffer], uploader: Uploader) -> list[GPUBuffer]:
         """The buffers of weights and states. New ones are kept only once all have their contents."""
         self.check_open()
-        buffers: dict[Hashable, GPUBuffer] = dict(self._weights.items())
-        buffers.update((segment, buffer) for segment, (_, buffer) in self._states.items())
+        buffers = {_identity(spec): buffer for spec in specs if (buffer := self._existing(spec))}
         missing = {_identity(spec): spec for spec in specs if _identity(spec) not in buffers}
         made = self._upload(list(missing.values()), uploader)
         for (identity, spec), buffer in zip(missing.items(), made, strict=True):
@@ -122,6 +121,12 @@ class WeightStore:
             else:
                 clears.append(buffer)
         self.device.driver.run(Commands(copies, clears=clears))
+
+    def _existing(self, spec: Buffer) -> GPUBuffer | None:
+        if spec.kind != "state":
+            return self._weights.get(_identity(spec))
+        held = self._states.get((spec.name, spec.offset))
+        return held[1] if held else None
 
     def _upload(self, specs: Sequence[Buffer], uploader: Uploader) -> list[GPUBuffer]:
         buffers = [self.device.driver.buffer(int(spec.nbytes)) for spec in specs]
