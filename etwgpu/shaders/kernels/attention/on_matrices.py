@@ -52,13 +52,14 @@ def on_matrices(root: Attention, job: Job, choice: Choice[MatrixBlock], when: Si
     code.barrier()
     writer.multiply_keys()
     with code.loop("step", "start", "stop"):
-        code.line("let following = min(step + 1, stop - 1);")
         code.barrier()
         writer.store_dots()
-        writer.k.commit("following")
+        writer.k.commit("min(step + 1, stop - 1)")
         writer.v.commit("step")
-        writer.k.prefetch("min(step + 2, stop - 1)")
-        writer.v.prefetch("following")
+        # Without the branch, NVIDIA's compiler moves these loads down to the next step's commits.
+        with code.block("if (step + 1 < stop)"):
+            writer.k.prefetch("min(step + 2, stop - 1)")
+            writer.v.prefetch("step + 1")
         code.barrier()
         # The matrix units take the next step's keys while the threads weigh this step's.
         writer.multiply_keys()
