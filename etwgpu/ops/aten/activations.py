@@ -48,7 +48,7 @@ def silu(x: Expr) -> Expr:
 @elementwise("aten.gelu.default")
 def gelu(x: Expr, *, approximate: str = "none") -> Expr:
     if approximate == "none":
-        return x * 0.5 * (1 + (x * math.sqrt(0.5)).call("erf"))
+        return x * x.call("normal_cdf")
     if approximate == "tanh":
         return x * 0.5 * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)).call("tanh"))
     raise Unsupported(f"approximate={approximate!r}; only 'none' and 'tanh' are known")

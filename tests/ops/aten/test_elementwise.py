@@ -36,6 +36,17 @@ def test_activations_stay_finite_where_exp_overflows(check):
     check(model, x[~x.isinf()])
 
 
+def test_gelu_is_as_close_to_the_truth_as_its_input_allows(load_on_gpu):
+    program = load_on_gpu(F.gelu, first := torch.linspace(-8, 8, 4001))
+    for x in (first, first / 1e3, first * 1e3):
+        truth = F.gelu(x.double())
+        assert ((program(x) - truth).abs() <= 3e-7 * x.abs()).all()
+    special = first.clone()
+    special[:5] = torch.tensor([torch.nan, -torch.inf, torch.inf, -1e38, 1e38])
+    torch.testing.assert_close(program(special)[:5], F.gelu(special.double())[:5].float(), equal_nan=True)
+    assert not program.stats.cpu_ops
+
+
 def test_binary_functions_on_every_pair_of_special_values(check):
     def model(a, b):
         names = "add sub mul div pow atan2 maximum minimum fmod copysign hypot eq ne lt le gt ge"

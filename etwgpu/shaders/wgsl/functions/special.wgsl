@@ -19,3 +19,12 @@ fn erfc_f32(x: f32) -> f32 {
     let tail = scaled * exp_of_sum(-high * high, (high - a) * (high + a));
     return select(select(tail, 2.0 - tail, x < 0.0), x, isnan_f32(x));
 }
+
+// Half the work of erf, since only its absolute error is small. A NaN gives any number.
+fn normal_cdf_f32(x: f32) -> f32 {
+    let a = min(abs(x), 16.0);
+    let rest = -1.91704341e-4 + a * (-1.61293516e-4 + a * (3.37377496e-5 - a * 2.3349437e-6));
+    let slope = -1.151106 + a * (-0.459198296 + a * (-0.0525336154 + a * (0.00712686637 + a * rest)));
+    let tail = exp2(a * slope - 1.0);
+    return select(tail, 1.0 - tail, x > 0.0);
+}
