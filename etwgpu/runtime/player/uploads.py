@@ -2,24 +2,21 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from etwgpu.runtime.gpu.copying import copy_parts
 from etwgpu.runtime.gpu.driver import Bytes, Commands, Driver, GPUBuffer, Usage
 
 # A chunk passes through a core's cache on its way from the file to the staging buffer.
 CHUNK_BYTES = 1 << 20
 STAGING_BYTES = 8 << 20
 STAGING_BUFFERS = 2
-READERS = 8
 
 # Gives the bytes from a start to a stop, or as many as there are. Any thread may call it.
 Reader: TypeAlias = Callable[[int, int], memoryview]
-
-_readers = ThreadPoolExecutor(READERS, "etwgpu-read")
 
 
 class Upload(NamedTuple):
@@ -96,15 +93,5 @@ def _batches(uploads: Iterable[Upload]) -> Iterator[list[_Chunk]]:
         yield batch
 
 
-def _stage_all(chunks: Sequence[_Chunk], owner: GPUBuffer, staged: Bytes) -> None:
-    """`owner` keeps the mapped memory alive for threads that outlast a Ctrl-C or a failure."""
-    waiting = iter(chunks)
-
-    def work(owner: GPUBuffer) -> None:
-        for chunk in waiting:
-            chunk.stage(staged)
-
-    others = [_readers.submit(work, owner) for _ in range(min(staged.size // CHUNK_BYTES, READERS) - 1)]
-    work(owner)
-    for other in others:
-        other.result()
+def _stage_all(chunks: Sequence[_Chunk], staging: GPUBuffer, staged: Bytes) -> None:
+    copy_parts(lambda chunk: chunk.stage(staged), chunks, staged.size, staging)

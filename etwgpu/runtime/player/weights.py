@@ -69,7 +69,7 @@ class WeightStore:
         for (identity, spec), buffer in zip(missing.items(), made, strict=True):
             buffers[identity] = buffer
             if spec.kind == "state":
-                self._states[spec.name, spec.offset] = spec, buffer
+                self._states[_segment(spec)] = spec, buffer
             else:
                 self._weights[identity] = buffer
         return [buffers[_identity(spec)] for spec in specs]
@@ -125,7 +125,7 @@ class WeightStore:
     def _existing(self, spec: Buffer) -> GPUBuffer | None:
         if spec.kind != "state":
             return self._weights.get(_identity(spec))
-        held = self._states.get((spec.name, spec.offset))
+        held = self._states.get(_segment(spec))
         return held[1] if held else None
 
     def _upload(self, specs: Sequence[Buffer], uploader: Uploader) -> list[GPUBuffer]:
@@ -144,5 +144,9 @@ class WeightStore:
         return lambda start, stop: whole[start:stop].data
 
 
+def _segment(state: Buffer) -> _Segment:
+    return state.name, state.offset
+
+
 def _identity(spec: Buffer) -> Hashable:
-    return (spec.name, spec.offset) if spec.kind == "state" else (spec.key, spec.offset, spec.nbytes)
+    return _segment(spec) if spec.kind == "state" else (spec.key, spec.offset, spec.nbytes)

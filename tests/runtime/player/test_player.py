@@ -152,6 +152,8 @@ def test_players_share_state_and_derived_weights_and_drop_the_raw_ones(device):
 
 
 def test_weights_of_any_sizes_come_in_chunks_through_reused_staging(device, monkeypatch):
+    monkeypatch.setattr(copying, "BYTES_PER_THREAD", 1 << 12)
+    monkeypatch.setattr(copying, "COPY_THREADS", 3)
     monkeypatch.setattr(uploads, "CHUNK_BYTES", 1 << 12)
     monkeypatch.setattr(uploads, "STAGING_BYTES", 1 << 15)
     data = np.random.default_rng(0).integers(1, 256, 300_003, np.uint8)

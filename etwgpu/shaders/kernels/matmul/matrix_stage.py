@@ -108,11 +108,7 @@ class HalvedStage(MatrixStage):
 
     PARTS = 2
 
-    def commit(self, step: str) -> None:
-        """Of the first half."""
-        self.commit_half(step, 0)
-
-    def commit_half(self, step: str, half: int) -> None:
+    def commit(self, step: str, half: int = 0) -> None:
         name = self.loader.name
         vectors = []
         for n in range(self._sweeps):

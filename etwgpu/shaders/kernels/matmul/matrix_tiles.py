@@ -160,11 +160,12 @@ def fitting(target: Target, shape: MatrixShape, group: int) -> dict[MatrixTile, 
     """The tiles that the device can run. There may be none."""
     if target.software:
         # A driver on the CPU spends its time compiling, which a small tile keeps short.
-        table = {(2 * shape.m, 2 * shape.n, max(group, 16, 2 * shape.k) // 4, 2, 2, 1): Costs(1, 1, 1, 1, 1)}
+        small = MatrixTile(shape, 2 * shape.m, 2 * shape.n, max(group, 16, 2 * shape.k) // 4, group=group)
+        tiles = {small: Costs(1, 1, 1, 1, 1)}
+    elif group:
+        tiles = {MatrixTile(shape, *sizes, group=group): costs for sizes, costs in _SCALED.items()}
     else:
-        table = _SCALED if group else _TILES
-    tiles = {MatrixTile(shape, *sizes, group=group): costs for sizes, costs in table.items()}
-    if table is _TILES:
+        tiles = {MatrixTile(shape, *sizes): costs for sizes, costs in _TILES.items()}
         tiles |= {MatrixTile(shape, *sizes, halved=True): costs for sizes, costs in _HALVED.items()}
     most = _MOST_HALF_SUMS if shape.sums == "f16" else math.inf
     return {tile: costs for tile, costs in tiles.items() if tile.fits(target) and tile.m * tile.n <= most}
