@@ -159,7 +159,9 @@ class Driver(abc.ABC):
     def __init__(self) -> None:
         self.zeros = self.buffer(16)
         self._one = self.buffer(4)
-        self._write(self._one, 0, _ONE)
+        # Flags are copies of it. Dawn's first write costs milliseconds, so it is spared where it can be.
+        if not self.submits_whole:
+            self._write(self._one, 0, _ONE)
         # A receipt is a copy of this buffer that ends a submit, and `check` takes one.
         self.tally = self.buffer(tally.NBYTES)
         self._expected = tally.Tally()
