@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from etwgpu.ir.dtype import DType
 from etwgpu.plan.target import MatrixShape, Target
-from etwgpu.shaders.kernels.matmul.tiles import MAX_THREADS, SPLITS, Product, moderate_first
+from etwgpu.shaders.kernels.matmul.tiles import SPLITS, Product, moderate_first
 from etwgpu.shaders.wgsl.matrices import DTYPES
 
 
@@ -85,7 +85,7 @@ class MatrixTile:
             self.m % self.least_band == 0
             and self.n % (self.across * shape.n) == 0
             and self.staged_terms % (self.sliced_k * shape.k) == 0
-            and max(self.m // 8, self.n // 4, self.k // 4) <= self.threads <= MAX_THREADS
+            and max(self.m // 8, self.n // 4, self.k // 4) <= self.threads <= target.max_threads
             # The rows of a sweep trade places in eights.
             and (not self.halved or self.threads % self.k == 0)
             and 16 * vectors <= target.max_workgroup_bytes
@@ -116,18 +116,22 @@ class Costs(NamedTuple):
     finish_share: float
 
 
-# By m, n, k, down, across and sliced_k.
+# By m, n, k, down, across and sliced_k. A workgroup that has a core to itself needs about 16 subgroups
+# to hide its waits for memory, in the epilogue most of all.
 _TILES = {
-    (256, 128, 16, 4, 2, 1): Costs(1, 1350, 930, 7700, 14000),
-    (256, 96, 16, 4, 2, 1): Costs(1, 1250, 870, 6500, 11000),
-    (192, 128, 32, 4, 2, 1): Costs(1, 1650, 1650, 8000, 13000),
-    (128, 128, 16, 2, 2, 1): Costs(2, 1310, 490, 7300, 6600),
-    (128, 128, 32, 2, 4, 1): Costs(1, 1300, 1200, 4200, 6600),
-    (96, 128, 32, 2, 4, 1): Costs(1, 1160, 990, 3400, 4800),
-    (128, 64, 16, 2, 2, 1): Costs(3, 1090, 360, 4300, 3300),
-    (64, 96, 64, 2, 2, 2): Costs(1, 1330, 1270, 3800, 2700),
-    (64, 64, 32, 2, 2, 1): Costs(2, 1060, 450, 2600, 1600),
-    (64, 64, 16, 2, 2, 1): Costs(4, 950, 230, 2700, 1600),
+    (256, 64, 32, 8, 2, 1): Costs(1, 1180, 1540, 4500, 6400),
+    (192, 128, 32, 4, 4, 1): Costs(1, 2050, 1290, 6800, 9500),
+    (160, 128, 32, 5, 4, 1): Costs(1, 1880, 1120, 5800, 7000),
+    (128, 128, 16, 2, 2, 1): Costs(2, 1360, 410, 6900, 8200),
+    (128, 128, 32, 2, 4, 1): Costs(1, 790, 1470, 4000, 8000),
+    (128, 96, 32, 4, 3, 1): Costs(1, 1310, 650, 3900, 5500),
+    (128, 64, 16, 2, 2, 1): Costs(3, 1080, 380, 4200, 3700),
+    (128, 64, 32, 4, 2, 2): Costs(1, 960, 660, 2700, 4700),
+    (96, 128, 32, 2, 4, 2): Costs(1, 1300, 560, 4700, 6100),
+    (64, 96, 64, 2, 3, 2): Costs(1, 1490, 640, 4000, 3200),
+    (64, 64, 64, 2, 2, 4): Costs(1, 1160, 480, 3200, 2600),
+    (64, 64, 32, 2, 2, 1): Costs(2, 1080, 320, 2600, 1900),
+    (64, 64, 16, 2, 2, 1): Costs(4, 1030, 230, 2800, 1500),
     (32, 32, 16, 2, 2, 1): Costs(9, 710, 90, 1300, 300),
     (32, 32, 64, 2, 2, 2): Costs(2, 990, 490, 1800, 400),
     (16, 32, 64, 1, 2, 4): Costs(3, 890, 290, 1700, 200),
@@ -135,14 +139,14 @@ _TILES = {
 }
 # These gain on long sums, and most where the weights are unpacked.
 _HALVED = {
-    (256, 128, 32, 4, 2, 1): Costs(1, 2240, 1540, 12000, 19000),
-    (256, 96, 32, 4, 2, 1): Costs(1, 2300, 1550, 11000, 17000),
+    (256, 128, 32, 4, 2, 1): Costs(1, 2430, 1570, 11900, 14600),
+    (256, 128, 32, 4, 4, 1): Costs(1, 2680, 1400, 10100, 11400),
 }
 # The threads of these keep a total for each result, so the tiles are small.
 _SCALED = {(64, 32, 16, 2, 2, 1): Costs(2, 1400, 530, 2000, 800)}
 _MOST_HALF_SUMS = 64 * 64
 # For each word of weights that a step unpacks.
-_UNPACK = 0.25
+_UNPACK = 0.19
 
 
 def _cycles(target: Target, product: Product, tile: MatrixTile, costs: Costs) -> float:
