@@ -117,9 +117,10 @@ class Costs(NamedTuple):
 
 
 # By m, n, k, down, across and sliced_k. A workgroup that has a core to itself needs about 16 subgroups
-# to hide its waits for memory, in the epilogue most of all.
+# to hide its waits for memory, in the epilogue most of all. Its twin with 8 fits a browser's 256 threads.
 _TILES = {
     (256, 64, 32, 8, 2, 1): Costs(1, 1180, 1540, 4500, 6400),
+    (192, 128, 32, 4, 2, 1): Costs(1, 1440, 1810, 7400, 11500),
     (192, 128, 32, 4, 4, 1): Costs(1, 2050, 1290, 6800, 9500),
     (160, 128, 32, 5, 4, 1): Costs(1, 1880, 1120, 5800, 7000),
     (128, 128, 16, 2, 2, 1): Costs(2, 1360, 410, 6900, 8200),
@@ -127,7 +128,9 @@ _TILES = {
     (128, 96, 32, 4, 3, 1): Costs(1, 1310, 650, 3900, 5500),
     (128, 64, 16, 2, 2, 1): Costs(3, 1080, 380, 4200, 3700),
     (128, 64, 32, 4, 2, 2): Costs(1, 960, 660, 2700, 4700),
+    (96, 128, 32, 2, 4, 1): Costs(1, 1110, 970, 3800, 6100),
     (96, 128, 32, 2, 4, 2): Costs(1, 1300, 560, 4700, 6100),
+    (64, 96, 64, 2, 2, 2): Costs(1, 1170, 1270, 4300, 3200),
     (64, 96, 64, 2, 3, 2): Costs(1, 1490, 640, 4000, 3200),
     (64, 64, 64, 2, 2, 4): Costs(1, 1160, 480, 3200, 2600),
     (64, 64, 32, 2, 2, 1): Costs(2, 1080, 320, 2600, 1900),
@@ -141,6 +144,7 @@ _TILES = {
 _HALVED = {
     (256, 128, 32, 4, 2, 1): Costs(1, 2430, 1570, 11900, 14600),
     (256, 128, 32, 4, 4, 1): Costs(1, 2680, 1400, 10100, 11400),
+    (256, 96, 32, 4, 2, 1): Costs(1, 2560, 1360, 10100, 12800),
 }
 # The threads of these keep a total for each result, so the tiles are small.
 _SCALED = {(64, 32, 16, 2, 2, 1): Costs(2, 1400, 530, 2000, 800)}
