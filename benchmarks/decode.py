@@ -89,6 +89,9 @@ def ours(
             return steps / (moments[-1] - moments[0])
 
         found["error"] = error()
+        # The GPU lowered its clocks while the shaders compiled.
+        prefill()
+        common.warm_up(prefill, 500 * repeats)
         found["prefill"] = max(prefill() for _ in range(2 * repeats))
         for position in model.positions:
             found[f"decode {position}"] = max(decode(position) for _ in range(repeats))
