@@ -39,7 +39,7 @@ class _Flight:
 class Engine:
     """It has no thread. Whichever thread waits for something runs the steps of all, until it has that.
 
-    A step is submitted before the tokens of the one before are read, so the GPU never waits for the host.
+    A step is submitted before the tokens of the one before are read, so the host works beside the GPU.
     A sequence's tokens are all that it needs to go on. So after an interrupt, or when the program has been
     reset or called, the cache is dropped and the sequences are read again.
     """
