@@ -260,8 +260,9 @@ class Code(Statements):
         for n, operand in enumerate(node.args):
             if dtype is F32 and fences.is_fenced(operand, node):
                 args[n] = self.call("settled_f32", args[n])
-        if dtype is F32 and node.op in ("sub", "div", "quotient") and args[0] == args[1]:
-            # Compilers take these for 0 and 1, even where the answer is NaN.
+        is_repeated = node.op in ("sub", "div", "quotient") and args[0] == args[1]
+        if dtype is F32 and (is_repeated or fences.may_be_zero_over_zero(node)):
+            # Compilers take x - x for 0 and x / x for 1, even where the answer is NaN.
             args[1] = self.call("settled_f32", args[1])
         if form := _OPERATORS.get((node.op, dtype)):
             return self.let(form.format(*args))

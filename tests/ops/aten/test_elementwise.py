@@ -85,6 +85,28 @@ def test_integers_wrap_and_divide_as_in_eager(dtype, check):
     check(model, a[:, None], torch.tensor([-100, -3, -1, 1, 3, 100, info.max // 7]).to(dtype), exact=True)
 
 
+ZEROS = {
+    "clamped": lambda x: torch.full_like(x, -1).clamp(min=0),
+    "rounded down": lambda x: (torch.ones_like(x, dtype=torch.int32) // 2).float(),
+    "negated": lambda x: -torch.zeros_like(x),
+    "the logarithm of one": lambda x: torch.arange(4.0).log(),
+    "a mask": lambda x: (x > 1) & (x < 3),
+    "a negated mask": lambda x: -(x > 1).float(),
+    "a choice of numbers": lambda x: torch.where(x > 1, 1.0, 0.0),
+}
+
+
+@pytest.mark.parametrize("name", ZEROS)
+def test_a_zero_that_the_compiler_foresees_still_gives_infinity_and_nan(name, check):
+    def model(x):
+        zero = ZEROS[name](x)
+        return x * zero, zero * x, x / zero, zero / x, x // zero, (x * zero).sum(1)
+
+    inf, nan = torch.inf, torch.nan
+    x = torch.tensor([[1.5, -2, 0, inf], [inf, nan, 3, -0.5], [0, 1, 2, 3], [-2, -inf, 1, 1]])
+    check(model, x, runs=[x.flip(0), x.T.contiguous()])
+
+
 def test_dividing_an_integer_by_zero_is_an_error(load_on_gpu):
     a = torch.tensor([4, 5])
     program = load_on_gpu(lambda a, b: a // b, a, a - 2)

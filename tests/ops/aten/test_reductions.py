@@ -79,6 +79,14 @@ def test_norms_survive_a_large_mean(check):
     check(model, torch.randn(2, 4, 50) + 1000, rtol=1e-3, atol=2e-3)
 
 
+@pytest.mark.filterwarnings("ignore:.*degrees of freedom")
+def test_the_variance_of_too_few_values(check):
+    def model(x):
+        return x[:0].var(), x[:, :1].var(1), x.var(1, correction=5), *torch.var_mean(x[:, :0], 1)
+
+    check(model, torch.randn(3, 4))
+
+
 def test_norms_with_weights_and_running_statistics(check):
     layers = torch.nn.GroupNorm(2, 6), torch.nn.BatchNorm1d(6).eval(), torch.nn.LayerNorm([6, 7])
     model = torch.nn.Sequential(*layers, torch.nn.RMSNorm(7), torch.nn.BatchNorm1d(6).train())
